@@ -1,0 +1,361 @@
+"""Load a vision-language model, choose what trains, and run it while looking at each image once.
+
+The layers are those of `transformers`. What is ours is how a batch goes through them:
+
+    pixels of each distinct image -> vision tower -> projector -> features, used by all its questions
+    token embeddings and features -> language model -> logits at the answer positions only -> summed loss
+"""
+
+from argparse import Namespace
+from collections.abc import Callable, Generator
+from typing import Any
+
+import peft
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import BitsAndBytesConfig, DynamicCache
+from transformers.image_utils import SizeDict
+
+from vlm_ddp import adapters, attention, feature_cache, memory, packing, trainable, weights
+from vlm_ddp.batch import Batch
+from vlm_ddp.errors import UserError
+from vlm_ddp.prompts import ChatPrompter, FlorencePrompter, Page, Prompter
+from vlm_ddp.trainable import Parts
+
+# Yields the last hidden state of each open answer, and is sent (the rows that stay open, their new tokens).
+Decoding = Generator[Tensor, tuple[Tensor, Tensor], None]
+
+
+class VisionLanguageModel(nn.Module):
+    """What all families share. A family says where its parts are, and how its tower and language model run."""
+
+    parts: Parts
+    prompter: type[Prompter]
+
+    def __init__(self, net: Any, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.net, self.dtype = net, dtype  # the `transformers` model, and the precision that it computes in
+        self.lora: peft.LoraConfig | None = None
+        self.cache: feature_cache.FeatureCache | None = None
+        self.trained: set[str] = set()  # the parts with a weight that trains
+
+    def part(self, name: str) -> Any:
+        return self.net.get_submodule(getattr(self.parts, name))
+
+    def tower(self, pixels: Tensor, pages: list[Page]) -> Tensor:
+        return self.part("vision")(pixels).last_hidden_state
+
+    def hidden_states(self, inputs: Any, features: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def decoding(self, prompts: Any, features: Tensor | None) -> Decoding:
+        raise NotImplementedError
+
+    def unused(self) -> tuple[str, ...]:
+        """Beginnings of the names of weights that never reach the loss. DDP would wait for their gradients."""
+        return ()
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The summed loss of the batch's answer tokens. Whoever knows the count over all ranks divides."""
+        return self.loss(batch.inputs, self.look(batch.pages))
+
+    def loss(self, inputs: Any, features: Tensor | None) -> Tensor:
+        hidden = self.hidden_states(inputs, features).flatten(0, 1)
+        return memory.summed_cross_entropy(self.net.lm_head, hidden.index_select(0, inputs.answer_at), inputs.targets)
+
+    def look(self, pages: list[Page]) -> Tensor | None:
+        """[image tokens, width] for the pages, in order. Gradients from all questions add up in them."""
+        if not pages:
+            return None
+        if "vision" in self.trained:
+            features = self.tower(torch.cat([page.pixels for page in pages if page.pixels is not None]), pages)
+        else:
+            features = torch.cat([self.frozen_features(page) for page in pages])
+        if self.trained & {"vision", "projector"}:
+            features = self.part("projector")(features)
+        return features.flatten(0, -2)
+
+    @torch.no_grad()
+    def frozen_features(self, page: Page) -> Tensor:
+        """Up to the first part that trains. One image at a time, so that the result doesn't depend on the batch."""
+        if page.features is None:
+            assert page.pixels is not None
+            if self.cache and (cached := self.cache.features(page.key)) is not None:
+                page.features = cached.to(page.pixels.device)
+            else:
+                features = self.tower(page.pixels, [page])
+                page.features = (features if "projector" in self.trained else self.part("projector")(features)).to(
+                    self.dtype
+                )
+                if self.cache and page.keep:
+                    self.cache.add(page, page.features)
+        return page.features
+
+    def embed(self, ids: Tensor, features: Tensor | None) -> Tensor:
+        """Token embeddings, with feature row n wherever the id is -1 - n."""
+        text = self.net.get_input_embeddings()(ids.clamp(min=0))
+        if features is None:
+            return text
+        return torch.where(ids[..., None] < 0, F.embedding((-1 - ids).clamp(min=0), features.to(text.dtype)), text)
+
+    def choose_tokens(self, hidden: Tensor) -> Tensor:
+        return self.net.lm_head(hidden).argmax(-1)
+
+    @torch.no_grad()
+    def answer(
+        self, batch: Batch, stop: set[int], limit: int, any_rank: Callable[[bool], bool] = bool
+    ) -> tuple[Tensor | None, list[list[int]]]:
+        """The summed loss if the batch has answers, and greedy answers if it has prompts, from one look at the images.
+
+        An answer leaves the batch when it ends. A sharded model must be called equally often on all ranks, so
+        decoding goes on, with one ended answer as ballast, for as long as `any_rank` has an open one.
+        """
+        features = self.look(batch.pages)
+        loss = None if batch.inputs is None else self.loss(batch.inputs, features)
+        if batch.prompts is None:
+            return loss, []
+        decoding = self.decoding(batch.prompts, features)
+        hidden = next(decoding)
+        answers: list[list[int]] = [[] for _ in range(len(hidden))]
+        rows = answers[:]
+        while True:
+            tokens = self.choose_tokens(hidden)
+            for answer, token in zip(rows, tokens.tolist(), strict=True):
+                answer.append(token)
+            still_open = [n for n, answer in enumerate(rows) if answer[-1] not in stop and len(answer) < limit]
+            if not any_rank(bool(still_open) and bool(batch.numbers)):
+                return loss, answers[: len(batch.numbers)]
+            rows = [rows[n] for n in still_open] or [[0] * limit]  # ballast is as good as ended
+            kept = torch.tensor(still_open or [0], device=tokens.device)
+            hidden = decoding.send((kept, tokens[kept]))
+
+    def train(self, mode: bool = True) -> "VisionLanguageModel":
+        super().train(mode)
+        if "vision" not in self.trained:
+            self.part("vision").eval()  # or its drop path would be cached
+            self.part("projector").train(mode and "projector" in self.trained)
+        return self
+
+    def place(self, device: torch.device, module: nn.Module | None = None) -> "VisionLanguageModel":
+        """Move to the device, with float32 for what trains. Frozen weights take the compute precision if they may."""
+        for layer in (module or self).modules():
+            for parameter in layer.parameters(recurse=False):
+                if type(parameter) is nn.Parameter:  # not quantized, and not sharded already
+                    narrow = not parameter.requires_grad and not isinstance(layer, nn.LayerNorm)
+                    if narrow and self.lora is None and self.trained:  # it will be saved, so it must not change
+                        narrow = torch.equal(parameter.to(self.dtype).to(parameter.dtype), parameter)
+                    parameter.data = parameter.data.to(device, self.dtype if narrow else torch.float32)
+            for name, buffer in layer.named_buffers(recurse=False):
+                setattr(layer, name, buffer.to(device, torch.float32 if buffer.is_floating_point() else None))
+        return self
+
+    def use_cache(self, prompter: Prompter, gigabytes: float | None, writers: int) -> None:
+        if "vision" in self.trained or gigabytes == 0:
+            return
+        before_cut = ["vision"] if "projector" in self.trained else ["vision", "projector"]
+        tensors = [tensor for name, tensor in self.net.state_dict().items() if self.parts.of(name) in before_cut]
+        config = self.net.config.to_dict()
+        for settings in (config, config["vision_config"]):  # a checkpoint shares the features of its base model
+            for name in ("text_config", "_name_or_path", "architectures", "dtype"):
+                settings.pop(name, None)
+        processing = (prompter.processor.image_processor.to_json_string(), prompter.largest_page.tokens)
+        computing = (before_cut, self.dtype, tensors[0].device.type, self.net.config._attn_implementation)
+        self.cache = feature_cache.FeatureCache(
+            feature_cache.key(tensors, (config, processing, computing)), gigabytes, writers
+        )
+
+
+class Florence2(VisionLanguageModel):
+    """An encoder-decoder. The encoder reads image and question both ways, so questions share only the features."""
+
+    parts = Parts("model.vision_tower", "model.multi_modal_projector", "model.language_model")
+    prompter = FlorencePrompter
+
+    def encode(self, inputs: packing.Padded, features: Tensor | None) -> tuple[Tensor, Tensor]:
+        mask = attention.additive(inputs.real[:, None, None, :], self.dtype)  # [questions, 1, 1, tokens]
+        encoder = self.part("language").encoder
+        return encoder(inputs_embeds=self.embed(inputs.ids, features), attention_mask=mask).last_hidden_state, mask
+
+    def decode(self, ids: Tensor, encoded: Tensor, mask: Tensor, cache: Any = None, use_cache: bool = False) -> Any:
+        seen = cache.get_seq_length() if cache else 0
+        causal = torch.ones(1, 1, ids.shape[1], seen + ids.shape[1], dtype=torch.bool, device=ids.device).tril(seen)
+        return self.part("language").decoder(
+            input_ids=ids,
+            attention_mask=attention.additive(causal, self.dtype),
+            encoder_hidden_states=encoded.to(self.dtype),
+            encoder_attention_mask=mask,
+            cache=cache,
+            use_cache=use_cache,
+        )
+
+    def hidden_states(self, inputs: packing.Padded, features: Tensor | None) -> Tensor:
+        # The only shift: the decoder reads the start token and the labels but the last, and predicts the labels.
+        start = self.net.config.text_config.decoder_start_token_id
+        return self.decode(F.pad(inputs.labels[:, :-1], (1, 0), value=start), *self.encode(inputs, features))[0]
+
+    def decoding(self, prompts: packing.Padded, features: Tensor | None) -> Decoding:
+        config = self.net.config.text_config
+        encoded, mask = self.encode(prompts, features)
+        ids = prompts.ids.new_tensor([[config.decoder_start_token_id, config.bos_token_id]]).expand(len(mask), -1)
+        cache = None
+        while True:
+            output = self.decode(ids, encoded, mask, cache, use_cache=True)
+            kept, tokens = yield output.last_hidden_state[:, -1]
+            ids, cache = tokens[:, None], output.cache
+            if len(kept) < len(mask):
+                cache.batch_select_indices(kept)
+                encoded, mask = encoded[kept], mask[kept]
+
+    def choose_tokens(self, hidden: Tensor) -> Tensor:
+        logits = self.net.lm_head(hidden)
+        logits[:, self.net.config.text_config.bos_token_id] = -torch.inf  # forced once above; the model can loop on it
+        return logits.argmax(-1)
+
+
+class DecoderOnly(VisionLanguageModel):
+    """A chat model. One row holds each image's prefix once, with its questions as branches: see packing.py."""
+
+    prompter = ChatPrompter
+
+    def run(self, embeddings: Tensor, positions: Tensor, masks: list[Tensor], cache: Any = None) -> Tensor:
+        return self.part("language")(
+            inputs_embeds=embeddings[None],
+            position_ids=positions.unsqueeze(-2),
+            block_masks=[attention.additive(mask, self.dtype) for mask in masks],
+            cache=cache,
+            use_cache=cache is not None,
+        ).last_hidden_state
+
+    def hidden_states(self, inputs: packing.Row, features: Tensor | None, cache: Any = None) -> Tensor:
+        return self.run(self.embed(inputs.ids, features), inputs.positions, packing.block_masks(inputs), cache)
+
+    def decoding(self, prompts: packing.Row, features: Tensor | None) -> Decoding:
+        """New tokens are appended to the same row, so all questions read one copy of their page's keys and values."""
+        cache = DynamicCache()
+        hidden = self.hidden_states(prompts, features, cache)[0, prompts.lasts]
+        visible = packing.sees(prompts.lasts, prompts.ends)  # [open answers, tokens in the row]
+        positions = prompts.positions[..., prompts.lasts]
+        while True:
+            kept, tokens = yield hidden
+            visible = torch.cat([visible[kept], torch.eye(len(kept), dtype=torch.bool, device=kept.device)], dim=1)
+            positions = positions[..., kept] + 1
+            hidden = self.run(self.embed(tokens, None), positions, [visible], cache)[0]
+
+
+class SmolVLM(DecoderOnly):
+    parts = Parts("model.vision_model", "model.connector", "model.text_model")
+
+
+class LLaVA(DecoderOnly):
+    parts = Parts("model.vision_tower", "model.multi_modal_projector", "model.language_model")
+
+    def feature_layers(self) -> list[int]:
+        chosen, depth = self.net.config.vision_feature_layer, self.net.config.vision_config.num_hidden_layers
+        return [layer % (depth + 1) for layer in ([chosen] if isinstance(chosen, int) else chosen)]
+
+    def tower(self, pixels: Tensor, pages: list[Page]) -> Tensor:
+        states = self.part("vision")(pixels, output_hidden_states=True).hidden_states
+        class_tokens = int(self.net.config.vision_feature_select_strategy == "default")
+        return torch.cat([states[layer][:, class_tokens:] for layer in self.feature_layers()], dim=-1)
+
+    def unused(self) -> tuple[str, ...]:
+        later = range(max(self.feature_layers()), self.net.config.vision_config.num_hidden_layers)
+        endings = (".post_layernorm", ".head", *(f".layers.{layer}" for layer in later))
+        tower = self.part("vision").named_modules(prefix=self.parts.vision)
+        return tuple(f"{name}." for name, _ in tower if name.endswith(endings))
+
+
+class Qwen2VL(DecoderOnly):
+    parts = Parts("model.visual", "model.visual.merger", "model.language_model")
+
+    def tower(self, pixels: Tensor, pages: list[Page]) -> Tensor:
+        grids = torch.tensor([page.grid for page in pages], device=pixels.device)
+        return self.part("vision")(pixels, grid_thw=grids).last_hidden_state
+
+
+FAMILIES: dict[str, type[VisionLanguageModel]] = {
+    "florence2": Florence2,
+    "idefics3": SmolVLM,
+    "smolvlm": SmolVLM,
+    "llava": LLaVA,
+    "qwen2_vl": Qwen2VL,
+}
+
+
+def family(config: Any) -> type[VisionLanguageModel]:
+    if config.model_type not in FAMILIES:
+        raise UserError(f"{config.name_or_path} is a {config.model_type} model; supported are {', '.join(FAMILIES)}")
+    return FAMILIES[config.model_type]
+
+
+def load_prompter(stored: weights.Stored, args: Namespace) -> Prompter:
+    """The processor, set to the prompt and image size of the flags, or else to those that the checkpoint remembers."""
+    config = stored.config()
+    kind, processor = family(config), stored.processor()
+    if args.image_size:
+        images = processor.image_processor
+        if kind is SmolVLM:
+            images.size = SizeDict(longest_edge=args.image_size)
+        elif kind is Qwen2VL:  # its limits are areas
+            area = args.image_size**2
+            images.size = SizeDict(shortest_edge=min(images.size["shortest_edge"], area), longest_edge=area)
+        elif args.image_size != (fixed := images.size.height or images.size.shortest_edge):
+            raise UserError(f"--image-size {args.image_size}: this model only takes {fixed}; leave the flag out")
+    template = args.prompt_template or stored.info.get("prompt_template")
+    return kind.prompter(processor, config, template, args.max_length or stored.info.get("max_length"))
+
+
+def load_for_inference(stored: weights.Stored, dtype: torch.dtype, kernel: str = "auto") -> VisionLanguageModel:
+    net = weights.load(stored.root, attn_implementation=attention.register(kernel))
+    model = family(net.config)(net, dtype)
+    if stored.base:
+        model.lora = adapters.read_config(stored.folder)
+        adapters.attach(net, model.lora)
+        adapters.restore(net, model.lora, stored.folder)
+    return model.requires_grad_(False).eval()
+
+
+def load_for_training(
+    stored: weights.Stored, args: Namespace, dtype: torch.dtype, device: torch.device
+) -> VisionLanguageModel:
+    """On the CPU and as stored, until `place`. An adapter goes on training with --use-lora, and is merged without."""
+    config = stored.config()
+    kind = family(config)
+    options = {"config": with_dropout(config, args.dropout), "attn_implementation": attention.register(args.attention)}
+    if args.qlora:
+        kept = [kind.parts.vision, kind.parts.projector, "lm_head"]
+        quantization = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=kept
+        )
+        options |= {"quantization_config": quantization, "device_map": {"": device}}
+    if stored.base and not args.use_lora:
+        net = adapters.merge(weights.load(stored.base, torch.float32, **options), stored.folder)
+    else:
+        net = weights.load(stored.root, **options)
+    model = kind(net, dtype)
+
+    if not args.use_lora:
+        frozen, _ = trainable.choose(net, model.parts, args)
+        for name, parameter in net.named_parameters():
+            parameter.requires_grad_(name not in frozen and not name.startswith(model.unused()))
+    elif stored.base:
+        model.lora = adapters.read_config(stored.folder)
+        model.lora.lora_dropout = args.lora_dropout
+        adapters.attach(net, model.lora)
+        adapters.restore(net, model.lora, stored.folder)
+    else:
+        model.lora = trainable.lora_config(net, model.parts, args, model.unused())
+        adapters.attach(net, model.lora)
+    model.trained = {model.parts.of(name) for name, parameter in net.named_parameters() if parameter.requires_grad}
+    if not model.trained:
+        raise UserError(f"--freeze {' '.join(args.freeze)} leaves nothing to train")
+    return model.train()
+
+
+def with_dropout(config: Any, probability: float | None) -> Any:
+    for part in (config.text_config, config.vision_config) if probability is not None else ():
+        for name in part.to_dict():
+            if name.endswith(("dropout", "drop_path_rate")):
+                setattr(part, name, probability)
+    return config

@@ -1,0 +1,102 @@
+"""LoRA adapters: `peft` makes the layers, and they are stored as `peft` reads them."""
+
+import copy
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from vlm_ddp import cpu, weights
+from vlm_ddp.errors import UserError
+
+FILE, PREFIX = "adapter_model.safetensors", "base_model.model."
+
+
+def attach(net: nn.Module, config: peft.LoraConfig) -> None:
+    """Add the layers in place. Only they, and the modules that the adapter holds whole, then train."""
+    bare = copy.copy(config)
+    bare.modules_to_save, bare.inference_mode = None, False  # peft would keep a second copy of those modules
+    with warnings.catch_warnings(action="ignore"):  # about tied layers, which `merge` takes care of
+        peft.inject_adapter_in_model(bare, net)
+    for name, module in list(net.named_modules()):
+        if isinstance(module, LoraLayer):
+            module.cast_input_dtype_enabled = False  # autocast would only cast the input back
+            module.lora_dropout["default"] = cpu.Dropout(config.lora_dropout)
+        if name.endswith(tuple(config.modules_to_save or ())):
+            module.requires_grad_(True)
+    for parameter in net.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+
+
+def stored_name(name: str) -> str:
+    return PREFIX + re.sub(r"(lora_magnitude_vector)\.default\.weight$|\.default(?=\.|$)", r"\1", name)
+
+
+def tensors(net: nn.Module, config: peft.LoraConfig) -> dict[str, Tensor]:
+    """What an adapter file holds: nothing frozen."""
+    whole = tuple(f"{name}." for name in config.modules_to_save or ())
+    return {
+        stored_name(name): tensor
+        for name, tensor in net.state_dict(keep_vars=True).items()
+        if tensor.requires_grad or name.startswith(whole)
+    }
+
+
+def read_config(folder: Path) -> peft.LoraConfig:
+    config = peft.PeftConfig.from_pretrained(str(folder))
+    if not isinstance(config, peft.LoraConfig):
+        raise UserError(f"{folder} is a {config.peft_type} adapter, and only LoRA is supported")
+    return config
+
+
+def restore(net: nn.Module, config: peft.LoraConfig, folder: Path) -> None:
+    own, saved = tensors(net, config), load_file(folder / FILE)
+    fits = {name for name in own.keys() & saved.keys() if own[name].shape == saved[name].shape}
+    # peft also stores the frozen weights under an adapted output layer.
+    weights.refuse_missing(str(folder), [n for n in (own.keys() | saved.keys()) - fits if ".base_layer." not in n])
+    with torch.no_grad():
+        for name, tensor in own.items():
+            tensor.copy_(saved[name])
+
+
+def save(state: dict[str, Tensor], config: peft.LoraConfig, base: str, folder: Path) -> None:
+    config = copy.copy(config)
+    config.base_model_name_or_path, config.inference_mode = base, True
+    config.save_pretrained(str(folder))
+    save_file({name: tensor.clone() for name, tensor in state.items()}, folder / FILE, metadata={"format": "pt"})
+
+
+def merge(net: Any, folder: Path) -> Any:
+    """Fold the adapter in `folder` into the weights of `net`, which should be in float32."""
+    config = read_config(folder)
+    head, embeddings = net.get_output_embeddings(), net.get_input_embeddings()
+    touched = str([config.target_modules, config.modules_to_save])
+    if head.weight is embeddings.weight and re.search("lm_head|embed_tokens|shared", touched):
+        untie(net)
+    attach(net, config)
+    restore(net, config, folder)
+    for name, module in list(net.named_modules()):
+        if isinstance(module, LoraLayer):
+            module.merge()
+            net.set_submodule(name, module.get_base_layer())
+    del net.peft_config
+    return net.requires_grad_(True)
+
+
+def untie(net: Any) -> None:
+    """Or merging into the output layer would change the input embeddings too."""
+    seen = set()
+    for module in net.modules():
+        if isinstance(module, nn.Embedding | nn.Linear):
+            if id(module.weight) in seen:
+                module.weight = nn.Parameter(module.weight.detach().clone())
+            seen.add(id(module.weight))
+        if hasattr(module, "config") and hasattr(module.config, "tie_word_embeddings"):
+            module.config.tie_word_embeddings = False

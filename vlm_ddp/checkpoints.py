@@ -1,0 +1,159 @@
+"""A checkpoint folder: written whole or not at all, and read without running code. docs/checkpoints.md has the format."""
+
+import dataclasses
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch.distributed.tensor import DTensor
+
+from vlm_ddp import adapters, card, optimizing, sharding, storage, weights
+from vlm_ddp.errors import RunFailed, first_line
+from vlm_ddp.progress import Progress
+
+STATE, OPTIMIZER = "training.json", "optimizer"
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    weights.read_info(folder)  # refuses a later format
+    return weights.read_json(folder / STATE)
+
+
+def listed(run: Path) -> list[tuple[Path, dict[str, Any]]]:
+    """A run's checkpoints with their progress, oldest first."""
+    folders = [path.parent for path in run.glob(f"*/{STATE}") if re.fullmatch(r"(step|epoch)_\d+", path.parent.name)]
+    found = [(folder, read_state(folder)["progress"]) for folder in folders]
+    return sorted(found, key=lambda pair: (pair[1]["step"], pair[1]["row"] is None, pair[0].name.startswith("epoch")))
+
+
+def newest(run: Path) -> Path | None:
+    return next((folder for folder, _ in reversed(listed(run))), None)
+
+
+def save(run: Path, progress: Progress, model: Any, optimizer: Any, processor: Any, info: Any, state: Any) -> Path:
+    """All ranks call this. `info` is for whoever loads the model, and `state` for a resume."""
+    whole_epoch = progress.ends_epoch and progress.row is None
+    folder = run / (f"epoch_{progress.epoch}" if whole_epoch else f"step_{progress.step}")
+    state_text = json.dumps({**state, "progress": dataclasses.asdict(progress)}, indent=1)
+    first = dist.get_rank() == 0
+    plan = [(folder / STATE).exists(), run / f".draft-{uuid.uuid4().hex[:8]}"]
+    dist.broadcast_object_list(plan)
+    exists, draft = plan
+    assert isinstance(draft, Path)
+    if exists:  # the same weights, saved before this step's validation
+        if first:
+            storage.write_text(folder / STATE, state_text)
+        return folder
+
+    with failing_cleanly(draft, folder):
+        (draft / OPTIMIZER).mkdir(parents=True, exist_ok=True)
+        save_optimizer(model, optimizer, draft / OPTIMIZER)
+        tensors = adapters.tensors(model.net, model.lora) if model.lora else model.net.state_dict(keep_vars=True)
+        tensors = sharding.gathered(tensors)
+        dist.all_reduce(torch.zeros(1))  # every rank's part is written
+        if first:
+            refuse_non_finite(tensors, progress.step)
+            if model.lora:
+                adapters.save(tensors, model.lora, info["loadable_base"], draft)
+            else:
+                weights.save(model.net, tensors, draft)
+            processor.save_pretrained(draft)
+            (draft / weights.INFO).write_text(json.dumps({"format": weights.FORMAT, **info}, indent=1))
+            (draft / "README.md").write_text(card.write(info, progress.step, progress.scores, bool(model.lora)))
+            (draft / STATE).write_text(state_text)
+            storage.publish(draft, folder)
+    return folder
+
+
+@contextmanager
+def failing_cleanly(draft: Path, folder: Path) -> Iterator[None]:
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except (OSError, SafetensorError, dcp.CheckpointException) as error:
+        causes = [cause for cause, _ in error.failures.values()] if hasattr(error, "failures") else [error]
+        raise RunFailed(
+            f"can't write {folder}: {first_line(causes[0])}. Earlier checkpoints are whole; free some disk space and resume"
+        ) from None
+    finally:
+        if dist.get_rank() == 0:
+            storage.discard(draft)
+
+
+def refuse_non_finite(tensors: dict[str, torch.Tensor], step: int) -> None:
+    """A finite gradient can still overflow a weight, given a wild rate."""
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and not tensor.sum(dtype=torch.float32).isfinite():
+            raise RunFailed(f"{name} is not finite after step {step}, so it was not saved. Resume with a lower --lr")
+
+
+def named_parameters(model: Any, optimizer: Any) -> dict[str, Any]:
+    """Those whose state this rank holds. Names, unlike places in an optimizer, are the same in every layout."""
+    held = {id(p) for group in optimizing.local_optimizer(optimizer).param_groups for p in group["params"]}
+    return {name: parameter for name, parameter in model.net.named_parameters() if id(parameter) in held}
+
+
+def save_optimizer(model: Any, optimizer: Any, folder: Path) -> None:
+    """As safetensors, also when sharded: the default format of `torch.distributed.checkpoint` is a pickle."""
+    local = optimizing.local_optimizer(optimizer)
+    state = {
+        f"{name}.{key}": value.reshape(1) if key == "step" else value
+        for name, parameter in named_parameters(model, optimizer).items()
+        for key, value in local.state.get(parameter, {}).items()
+    }
+    if any(isinstance(value, DTensor) for value in state.values()):
+        dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True))
+    elif local is not optimizer or dist.get_rank() == 0:  # under ZeRO each rank has its own tensors
+        save_file(state, file := folder / f"rank-{dist.get_rank()}.safetensors")
+        storage.flush(file)
+
+
+def restore_optimizer(model: Any, optimizer: Any, checkpoint: Path) -> None:
+    """Each rank reads the pieces that it needs, whatever layout wrote them."""
+    local, reader = optimizing.local_optimizer(optimizer), dcp.HuggingFaceStorageReader(str(checkpoint / OPTIMIZER))
+    saved, wanted = reader.read_metadata().state_dict_metadata, {}
+    for name, parameter in named_parameters(model, optimizer).items():
+        state = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+        local.state[parameter] = {"step": torch.zeros((), device=parameter.device), **state}
+        wanted |= {f"{name}.{key}": value for key, value in state.items()}
+        wanted[f"{name}.step"] = local.state[parameter]["step"].view(1)
+    weights.refuse_missing(str(checkpoint / OPTIMIZER), [name for name in wanted if name not in saved])
+    dcp.load(wanted, storage_reader=reader)
+
+
+def prune(run: Path, keep: int, full_model: bool) -> None:
+    """Called once a new checkpoint is safe."""
+    found = listed(run)
+    steps = [(folder, progress["scores"]) for folder, progress in found if folder.name.startswith("step")]
+    scored = [pair for pair in steps if pair[1]]
+    kept = {folder for folder, _ in steps[-1:]}
+    if scored:
+        # The first validation set's keys come first: its ANLS if there is one, else its loss.
+        loss = next(key for key in scored[-1][1] if key.endswith("_val_loss"))
+        anls = loss.removesuffix("loss") + "anls"
+        kept.add(max(scored, key=lambda pair: (pair[1].get(anls, -1), -pair[1].get(loss, float("inf"))))[0])
+    for folder, _ in reversed(steps):
+        if len(kept) < keep:
+            kept.add(folder)
+        if folder not in kept:
+            remove(folder, run)
+    if full_model:  # the optimizer's state is twice the size of the weights
+        for folder in [folder for folder, _ in found if folder.name.startswith("epoch")][:-1]:
+            remove(folder / OPTIMIZER, run)
+
+
+def remove(folder: Path, run: Path) -> None:
+    """It loses its name first, so that a kill can't leave half of it under that name."""
+    if folder.exists():
+        os.replace(folder, hidden := run / f".draft-{uuid.uuid4().hex[:8]}")
+        storage.discard(hidden)

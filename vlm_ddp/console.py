@@ -1,0 +1,44 @@
+"""What a command prints: our own lines, and no library noise."""
+
+import logging
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+log = logging.getLogger("vlm_ddp")
+
+
+class AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stdout)
+        sys.stdout.flush()
+
+
+def setup(speaks: bool = True, file: Path | None = None) -> None:
+    """Send `log` to the terminal and to `file`. Only one rank speaks."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # weights that fail to load are refused by us, in weights.py
+    transformers.logging.disable_progress_bar()
+    for library in ("huggingface_hub", "bitsandbytes"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch|transformers|peft")
+    for handler in log.handlers:
+        handler.close()
+    log.handlers = [AboveTheBar() if speaks else logging.NullHandler()]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    if speaks and file:
+        log.addHandler(logging.FileHandler(file, encoding="utf-8"))
+
+
+def progress(iterable: Any = None, **options: Any) -> tqdm:
+    """A bar for preparation work, which shows only if the work takes a while."""
+    return tqdm(iterable, delay=1, leave=False, dynamic_ncols=True, **options)
+
+
+def size(count: float) -> str:
+    return str(tqdm.format_sizeof(count, "B"))

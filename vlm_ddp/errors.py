@@ -1,0 +1,32 @@
+"""Errors that a user can fix, and how a command shows them."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+EXIT_FAILED, EXIT_BAD_INPUT, EXIT_STOPPED = 1, 2, 75  # 75 is EX_TEMPFAIL: "try again later"
+
+
+class UserError(Exception):
+    """A bad flag, file or model. The message names the cause and the way out, so no traceback is shown."""
+
+
+class RunFailed(UserError):
+    """The input was fine, but the run can't go on."""
+
+
+class BadRow(UserError):
+    """One row can't be used. Whoever catches it adds the file and the row."""
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(EXIT_BAD_INPUT) from None

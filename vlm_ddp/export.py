@@ -1,0 +1,59 @@
+"""Write a checkpoint as a folder that plain `transformers` loads, with any adapter merged into the weights.
+
+python -m vlm_ddp.export model_checkpoints/NAME/epoch_3 --output merged
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from vlm_ddp import adapters, card, checkpoints, console, flags, storage, upload, weights
+from vlm_ddp.errors import UserError, one_line_errors
+
+
+def export(stored: weights.Stored, output: Path, dtype: torch.dtype) -> None:
+    stored.download()
+    net = weights.load(stored.root, torch.float32)
+    if stored.base:
+        net = adapters.merge(net, stored.folder)
+    net = net.to(dtype)
+    info = {"trained_from": stored.root.name, "dataset": "a dataset", "prompt_template": None} | stored.info
+    info = {key: value for key, value in info.items() if key not in ("base_model", "loadable_base")}
+    trained = checkpoints.read_state(stored.folder)["progress"] if (stored.folder / checkpoints.STATE).exists() else {}
+    with storage.drafted(output) as draft:
+        weights.save(net, net.state_dict(), draft, dtype)
+        stored.processor().save_pretrained(draft)
+        (draft / weights.INFO).write_text(json.dumps(info | {"format": weights.FORMAT}, indent=1))
+        (draft / "README.md").write_text(
+            card.write(info, trained.get("step"), trained.get("scores", {}), adapter=False)
+        )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = flags.Parser(__doc__)
+    parser.add_argument("checkpoint", help="a checkpoint, a run's folder, or an adapter on the Hub")
+    parser.add_argument("--output", required=True, metavar="DIR", help="a new folder")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32",
+                        help="the others halve the size, and round away a part of what an adapter learnt")  # fmt: skip
+    parser.add_argument("--push-to-hub", metavar="REPO", help="also upload it")
+    parser.add_argument("--public", action="store_true", help="allow that repository to be public")
+    with one_line_errors():
+        args = parser.parse(argv)
+        console.setup()
+        output = Path(args.output)
+        if output.is_file() or any(output.glob("*")):
+            raise UserError(f"{output} exists; choose a new folder")
+        stored = weights.locate(args.checkpoint)
+        repo = args.push_to_hub and upload.check_access(args.push_to_hub, args.public)
+        export(stored, output.resolve(), getattr(torch, args.dtype))
+        console.log.info(f"Wrote {output}. AutoModelForImageTextToText and AutoProcessor load it.")
+        if repo:
+            upload.push(output, repo)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,262 @@
+"""Every flag of `train_ddp.py` and `evaluate.py`, and `--config`. Nothing heavy is imported here."""
+
+import argparse
+import json
+import math
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from vlm_ddp.errors import UserError, first_line
+
+DEFAULT_MODEL = "florence-community/Florence-2-large-ft"
+FULL_LR, LORA_LR = 1e-6, 2e-4  # docs/performance.md has the sweep behind the second
+SWITCH = argparse.BooleanOptionalAction
+
+
+class Help(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        default = " ".join(map(str, action.default)) if isinstance(action.default, list) else action.default
+        silent = default is None or default is False or default in ("", argparse.SUPPRESS)
+        return (action.help or "") + ("" if silent else f" (default: {default})")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, description: str | None) -> None:
+        super().__init__(usage="%(prog)s [flags]", description=description, formatter_class=Help, allow_abbrev=False)
+        self.add_argument(
+            "--config", metavar="FILE", help="YAML or JSON with any of these flags; the command line wins"
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see --help)")
+
+    def group(self, title: str) -> Callable[..., Any]:
+        return self.add_argument_group(title).add_argument
+
+    def parse(self, argv: Sequence[str] | None) -> Namespace:
+        argv = list(sys.argv[1:] if argv is None else argv)
+        args = self.parse_args(argv)
+        if args.config:
+            given = {word.partition("=")[0] for word in argv}
+            settings = read_settings(Path(args.config))
+            try:
+                words = [word for key, value in settings.items() for word in self.words(key, value, given)]
+                args = self.parse_args(words + argv)
+            except UserError as error:
+                raise UserError(f"{args.config}: {error}") from None
+        args.argv = argv
+        return args
+
+    def words(self, key: str, value: Any, given: set[str]) -> list[str]:
+        """A setting as it would be typed, so that it meets the same checks."""
+        flag = "--" + key.replace("_", "-")
+        action = self._option_string_actions.get(flag)
+        if action is None:
+            raise UserError(f"{key!r} is not a flag")
+        if value is None or value == [] or value == {} or flag in given:
+            return []
+        if action.nargs == 0:
+            if not isinstance(value, bool):
+                raise UserError(f"{key} must be true or false, not {value!r}")
+            return action.option_strings[:1] if value else action.option_strings[1:]
+        values = [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else value
+        if not isinstance(values, list):
+            return [f"{flag}={values}"]
+        return [flag, *map(str, values)] if action.nargs else [f"{flag}={','.join(map(str, values))}"]
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        settings = json.loads(text) if path.suffix.lower() == ".json" else yaml.safe_load(text)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise UserError(f"can't read {path}: {' '.join(str(error).split()) or first_line(error)}") from None
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} must map names to values")
+    return {str(key).strip().lower().replace("-", "_"): value for key, value in settings.items()}
+
+
+def bounded(kind: Callable[[str], Any], allowed: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            if allowed(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+
+    return convert
+
+
+def parse_ratios(text: str) -> tuple[float, ...]:
+    ratios = tuple(map(float, text.split(",")))
+    if len(ratios) not in (2, 3) or not all(0 <= ratio < math.inf for ratio in ratios) or not ratios[0]:
+        raise ValueError(f"{text!r} is not two or three shares such as 949,50,1")
+    return (*ratios, 0.0)[:3]
+
+
+POSITIVE = bounded(int, lambda n: n > 0, "a whole number from 1")
+COUNT = bounded(int, lambda n: 0 <= n < 2**63, "a whole number from 0")
+AMOUNT = bounded(float, lambda x: 0 <= x < math.inf, "a number from 0")
+FRACTION = bounded(float, lambda x: 0 <= x < 1, "a number from 0 to under 1")
+PAIR = bounded(str, lambda text: "=" in text, "of the form ROLE=COLUMN")
+RATIOS = bounded(parse_ratios, bool, "two or three shares such as 949,50,1")
+TEMPLATE = bounded(str, lambda text: text.count("{question}") == 1, "a text with {question} in it once")
+NAME = bounded(str, lambda text: bool(re.fullmatch(r"[^./\\][^/\\]*", text)), "a plain folder name")
+
+
+def add_shared(parser: Parser) -> None:
+    add = parser.group("data")
+    add("--dataset", metavar="SOURCE", help="docvqa, cauldron[:CONFIG,...], vqainstruct, demo, a file, a folder, "
+        "a Hub id[:CONFIG], or a mixture file")  # fmt: skip
+    add("--columns", nargs="+", type=PAIR, default=[], metavar="ROLE=COLUMN", help="for columns with unusual names")
+    add("--fields", nargs="+", default=[], metavar="COLUMN", help="columns that each answer one question")
+    add("--image-root", metavar="DIR", help="image paths are relative to this (default: the file's folder)")
+    add("--prompts-file", metavar="FILE", help="prompts to draw from for captions, one on each line")
+    add("--max-rows", type=POSITIVE, metavar="N", help="of each file, split or config; fetches only what it needs")
+    add("--split-ratios", type=RATIOS, metavar="A,B,C", help="train, validation and test shares, for data without")
+    add("--split-by", metavar="COLUMN", help="keep rows with the same value in one split (default: by image)")
+    add("--data-dir", metavar="DIR", help="holds local copies named DocumentVQA, the_cauldron or Docmatix")
+    add("--skip-bad-rows", action=SWITCH, default=False, help="count bad rows and leave them out")
+
+    add = parser.group("model")
+    add("--model", default=DEFAULT_MODEL, help="a Hub id, a model's folder, a checkpoint or a run's folder")
+    add("--prompt-template", type=TEMPLATE, metavar="TEXT", help="wraps each {question} (default: the model's)")
+    add("--image-size", type=POSITIVE, metavar="N", help="the longest edge (default: the processor's)")
+    add("--max-length", type=POSITIVE, metavar="N", help="only prompt text is shortened (default: the model's limit)")
+    add("--max-new-tokens", type=POSITIVE, default=128, metavar="N", help="the longest generated answer")
+
+    add = parser.group("machine")
+    add("--nproc", type=POSITIVE, metavar="N", help="processes (default: one for each GPU, else 1)")
+    add("--precision", choices=("auto", "bf16", "fp16", "fp32"), default="auto", help="what the model computes in")
+    add("--attention", choices=("auto", "sdpa", "eager"), default="auto", help="kernels that can isolate examples")
+    add("--eval-batch-size", type=POSITIVE, default=32, metavar="N", help="questions per rank per pass")
+    add("--pack-tokens", type=POSITIVE, default=16384, metavar="N", help="a pass with more tokens is split")
+    add("--pack-images", type=POSITIVE, default=32, metavar="N", help="a pass with more images is split")
+    add("--num-workers", type=COUNT, metavar="N", help="loader workers per rank (default: up to 4 on a GPU, else 0)")
+    add("--feature-cache", action=SWITCH, default=True, help="keep a frozen vision tower's output on disk")
+    add("--cache-gb", type=AMOUNT, metavar="GB", help="its budget (default: 50, or half the free space if less)")
+    add("--timeout-minutes", type=AMOUNT, default=30, metavar="M", help="how long a rank waits for the others")
+
+
+def train_parser(description: str | None = None) -> Parser:
+    parser = Parser(description)
+    add_shared(parser)
+
+    add = parser.group("what trains")
+    add("--use-lora", action=SWITCH, default=False, help="train adapters, and freeze the rest")
+    add("--lora-rank", type=POSITIVE, default=8, metavar="R", help="the adapters' width")
+    add("--lora-alpha", type=POSITIVE, default=8, metavar="A", help="they are scaled by alpha / sqrt(rank)")
+    add("--lora-dropout", type=FRACTION, default=0.05, metavar="P", help="on their input")
+    add("--lora-targets", nargs="+", default=["language"], metavar="PATTERN", help="linear layers that get one")
+    add("--dora", action=SWITCH, default=False, help="LoRA with a learned magnitude")
+    add("--qlora", action=SWITCH, default=False, help="LoRA on a language model held in 4 bits")
+    add("--freeze", nargs="+", default=[], metavar="PATTERN", help="vision, projector, language, or a name pattern")
+    add("--unfreeze", nargs="+", default=[], metavar="PATTERN", help="trains in full, despite --freeze or --use-lora")
+    add("--dropout", type=FRACTION, metavar="P", help="replaces the model's dropout and drop path rates")
+
+    add = parser.group("optimizer")
+    add("--epochs", type=POSITIVE, default=10, metavar="N", help="passes over the data")
+    add("--max-steps", type=POSITIVE, metavar="N", help="overrides the epochs, and sets the schedule's length")
+    add("--batch-size", type=POSITIVE, default=6, metavar="N", help="questions per rank per forward pass")
+    add("--global-batch-size", type=POSITIVE, metavar="N", help="questions per step (default: batch size x ranks)")
+    add("--questions-per-image", type=POSITIVE, default=4, metavar="N", help="the most that stay together")
+    add("--lr", type=AMOUNT, help=f"the peak rate (default: {FULL_LR:g}; with LoRA {LORA_LR:g})")
+    for part in ("vision", "projector"):
+        add(f"--{part}-lr", type=AMOUNT, metavar="LR", help=f"the {part} part's own peak rate")
+    add("--schedule", choices=("linear", "cosine", "constant"), default="linear", help="after the warm-up")
+    add("--warmup-ratio", type=FRACTION, default=0.0, metavar="R", help="the share of steps that warm up")
+    add("--min-lr", type=AMOUNT, default=0.0, metavar="LR", help="where the schedule ends")
+    add("--betas", type=FRACTION, nargs=2, default=[0.9, 0.999], metavar="B", help="AdamW's")
+    add("--weight-decay", type=AMOUNT, default=0.0, metavar="W", help="spares norms and biases")
+    add("--max-grad-norm", type=AMOUNT, default=1.0, metavar="N", help="0 turns clipping off")
+    add("--seed", type=COUNT, default=42, help="for the order of examples, adapters and dropout")
+
+    add = parser.group("scaling")
+    add("--parallel", choices=("ddp", "zero", "fsdp"), default="ddp", help="zero shards the optimizer, fsdp all")
+    add("--tensor-parallel", type=POSITIVE, default=1, metavar="N", help="ranks that split each language layer")
+    add("--activation-checkpointing", action=SWITCH, default=False, help="less memory for a third more time")
+    add("--compile", action=SWITCH, default=False, help="torch.compile each layer")
+    add("--deterministic", action=SWITCH, default=False, help="GPU kernels that repeat bit for bit")
+
+    add = parser.group("validation and logging")
+    add("--val-dataset", action="extend", nargs="+", default=[], metavar="[NAME=]SOURCE", help="repeatable")
+    add("--validation", action=SWITCH, default=True, help="with no validation data, some images are held out")
+    add("--val-metrics", choices=("all", "loss"), default="all", help="loss skips generation")
+    add("--eval-steps", type=POSITIVE, default=1000, metavar="N", help="also at step 0 and at each epoch's end")
+    add("--max-val-item-count", type=POSITIVE, default=1000, metavar="N", help="questions of each set")
+    add("--log-steps", type=POSITIVE, default=10, metavar="N", help="steps between rows of metrics.jsonl")
+    add("--log-gradients", action=SWITCH, default=False, help="also log param_norm and zero_grads")
+    add("--report-to", nargs="+", choices=("wandb", "tensorboard", "none"), default=["wandb"], help="trackers")
+    add("--log-predictions", action=SWITCH, default=False, help="send questions and answers to wandb as a table")
+    add("--benchmark", action=SWITCH, default=False, help="report rates, time waiting for data and peak memory")
+    add("--preview", nargs="?", const="preview.html", metavar="FILE", help="show what the model would see, and exit")
+
+    add = parser.group("saving and resuming")
+    add("--run-name", type=NAME, metavar="NAME", help="the same name resumes (default: two friendly words)")
+    add("--output-dir", default="./model_checkpoints", metavar="DIR", help="holds one folder for each run")
+    add("--save-steps", type=POSITIVE, metavar="N", help="also save every N steps")
+    add("--save-minutes", type=AMOUNT, default=30, metavar="M", help="the longest time between checkpoints")
+    add("--keep-checkpoints", type=POSITIVE, default=3, metavar="N", help="step_N folders that stay")
+    add("--exit-after-minutes", type=AMOUNT, metavar="M", help="then save and exit with status 75")
+    add("--resume-from", metavar="PATH", help="continue this checkpoint")
+    add("--overwrite", action=SWITCH, default=False, help="move the run's folder aside and start over")
+    add("--push-to-hub", metavar="REPO", help="upload the last checkpoint")
+    add("--public", action=SWITCH, default=False, help="allow that repository to be public")
+    return parser
+
+
+def parse_train(argv: Sequence[str] | None = None, description: str | None = None) -> Namespace:
+    args = train_parser(description).parse(argv)
+    args.use_lora = args.use_lora or args.dora or args.qlora
+    if args.lr is None:
+        args.lr = LORA_LR if args.use_lora else FULL_LR
+    sharded = args.parallel == "fsdp" or args.tensor_parallel > 1
+    refusals = {
+        "--dataset is required (see --help)": not args.dataset,
+        "--no-validation contradicts --val-dataset": args.val_dataset and not args.validation,
+        "--overwrite starts over, and --resume-from continues: pass one": args.overwrite and args.resume_from,
+        "--min-lr is above --lr": args.min_lr > args.lr,
+        "--qlora's 4-bit weights can't be sharded; use --parallel ddp or zero": args.qlora and sharded,
+        "--qlora's 4-bit weights can't train; drop 'language' from --unfreeze": args.qlora
+        and "language" in args.unfreeze,
+        "--dora needs whole weight rows, which --tensor-parallel splits": args.dora and args.tensor_parallel > 1,
+        "--parallel zero can't shard split tensors; use --parallel fsdp with --tensor-parallel": (
+            args.parallel == "zero" and args.tensor_parallel > 1
+        ),
+    }
+    for reason, applies in refusals.items():
+        if applies:
+            raise UserError(reason)
+    return args
+
+
+def parse_evaluate(argv: Sequence[str] | None = None, description: str | None = None) -> Namespace:
+    parser = Parser(description)
+    add_shared(parser)
+    add = parser.group("what to answer")
+    add("--split", help="of --dataset (default: validation, or all of a file)")
+    add("--limit", type=POSITIVE, metavar="N", help="score a fixed subset of N questions")
+    add("--loss", action=SWITCH, default=False, help="also compute the loss of the expected answers")
+    add("--image", metavar="PATH", help="a document or a folder of them, instead of --dataset")
+    add("--question", action="extend", nargs="+", default=[], metavar="TEXT", help="for --image; repeatable")
+    add("--questions-file", metavar="FILE", help="for --image, one on each line")
+    add("--output", metavar="DIR", help="for the results (default: ./evaluation; one image prints them)")
+    args = parser.parse(argv)
+    if bool(args.dataset) == bool(args.image):
+        raise UserError("pass either --dataset, or --image with --question (see --help)")
+    if bool(args.image) != bool(args.question or args.questions_file):
+        raise UserError("--image and --question (or --questions-file) go together")
+    return args
+
+
+def settings(args: Namespace) -> dict[str, Any]:
+    """The flags that describe a run, as `--config` reads them."""
+    one_off = ("config", "argv", "overwrite", "resume_from", "preview")
+    return json.loads(json.dumps({key: value for key, value in vars(args).items() if key not in one_off}))

@@ -1,0 +1,190 @@
+"""The index of a dataset: a few numbers per example. Text and images stay in their tables until asked for."""
+
+import os
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from PIL import Image
+from torch.utils.data import Dataset
+
+from vlm_ddp import console, formats
+from vlm_ddp.errors import BadRow
+from vlm_ddp.example import Example
+from vlm_ddp.files import Rows
+
+COLUMNS = ("row", "part", "group", "images", "turns", "answer_bytes")  # a row may hold several examples: its parts
+ENTRY = np.dtype([("source", "u2"), ("stream", "u2"), *((name, "u4") for name in COLUMNS)])
+PAGE_ID = ["ucsf_document_id", "ucsf_document_page_no"]  # DocVQA repeats a page's bytes in each of its rows
+
+
+@dataclass
+class Source:
+    """One file or table, and how to read it."""
+
+    name: str
+    rows: Rows
+    reading: formats.Reading
+    local: bool = True  # the user's own data, whose images are checked before training
+    lenient: bool = False  # a named Hub dataset, which the user can't repair: bad rows are counted and left out
+    faults: list[str] = field(default_factory=list)  # of the rows that are not in the index
+    sizes: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), np.int64))  # (row, bytes) of each image
+    text_hash: str = ""
+    last: tuple[int, list[Example]] = (-1, [])
+
+    def where(self, row: int) -> str:
+        return f"{self.name}, row {self.rows.number(row)}"
+
+    def examples(self, row: int) -> list[Example]:
+        last = self.last  # a row's questions are mostly asked for one after another
+        if last[0] != row:
+            last = self.last = (row, formats.parse(self.rows[row], self.reading))
+            for part, example in enumerate(last[1]):
+                example.where = self.where(row)
+                if example.id == "":
+                    example.id = f"{row + 1}.{part + 1}" if len(last[1]) > 1 else row + 1
+        return last[1]
+
+    def index(self, max_rows: int | None = None) -> np.ndarray:
+        if max_rows and max_rows < len(self.rows):
+            self.rows.table = self.rows.table.slice(0, max_rows)
+        names = self.rows.table.column_names
+        paired = sorted(names) == ["images", "texts"] and self.rows.image_column and not self.local
+        columns = self.scan_pairs() if paired else self.scan()
+        index = np.zeros(len(columns[0]), ENTRY)
+        for name, values in zip(COLUMNS, columns, strict=True):
+            index[name] = values
+        return index
+
+    def scan(self) -> np.ndarray:
+        """Parse every row once. Examples with the same images form a group."""
+        rows, by_page = self.rows, set(PAGE_ID) <= set(self.rows.table.column_names)
+        if by_page:  # the page's id stands in for its bytes, which are then never read
+            rows = Rows(rows.table.slice(0).drop_columns("image"))
+        file_size = lru_cache(2**16)(size_on_disk)
+        entries, sizes, hasher = array("I"), array("q"), xxhash.xxh3_64()
+        groups: dict[Any, int] = {}
+        for row, raw in enumerate(console.progress(rows, desc=f"Reading {self.name}", unit="row")):
+            if by_page:
+                raw["image"] = "-".join(str(raw[name]) for name in PAGE_ID)
+            try:
+                examples = formats.parse(rows.decode(raw), self.reading)
+                answers = ["".join([answer for _, answer in example.turns]).encode() for example in examples]
+                hasher.update(repr([(e.turns, e.answers, e.system) for e in examples]).encode())
+                for example in examples:
+                    example.question.encode()
+            except (BadRow, UnicodeEncodeError) as error:
+                self.faults.append(f"{self.where(row)}: {error}")
+                continue
+            if not examples:
+                continue
+            images = examples[0].images
+            key = "\0".join([p.digest() if p.data else f"{p.path}\0{p.page or 1}" for p in images]) or row
+            group = groups.setdefault(key, len(groups))
+            for picture in images:
+                sizes.extend((row, len(picture.data) if picture.data else file_size(picture.path)))
+            for part, example in enumerate(examples):
+                entries.extend((row, part, group, len(images), len(example.turns), len(answers[part])))
+        self.sizes = np.array(sizes, np.int64).reshape(-1, 2)
+        if by_page:
+            self.sizes[:, 1] = byte_counts(self.rows.table.column("image").chunks)[self.sizes[:, 0]]
+        self.text_hash = hasher.hexdigest()
+        return np.frombuffer(entries, np.uint32).reshape(-1, len(COLUMNS)).T
+
+    def scan_pairs(self) -> list[np.ndarray]:
+        """The Cauldron's layout, from Arrow's offsets alone: millions of rows in seconds, and no image read."""
+        images, texts = self.rows.table.column("images"), self.rows.table.column("texts")
+        image_counts, pair_counts = (pc.list_value_length(c).fill_null(0).to_numpy() for c in (images, texts))
+        rows = np.arange(len(self.rows), dtype=np.uint32)
+        row = np.repeat(rows, pair_counts)
+        part = np.arange(len(row)) - np.repeat(np.cumsum(pair_counts) - pair_counts, pair_counts)
+        answer_bytes = byte_counts([chunk.flatten() for chunk in texts.chunks], "assistant")
+        image_bytes = byte_counts([chunk.flatten() for chunk in images.chunks])
+        self.sizes = np.stack([np.repeat(rows, image_counts), image_bytes], axis=1).astype(np.int64)
+        self.text_hash = xxhash.xxh3_64_hexdigest(self.sizes)
+        return [row, part, row, image_counts[row], np.ones_like(row), answer_bytes]
+
+
+def byte_counts(chunks: Sequence[pa.StructArray], name: str = "bytes") -> np.ndarray:
+    counts = [pc.binary_length(chunk.field(name)).fill_null(0).to_numpy() for chunk in chunks]
+    return np.concatenate(counts) if counts else np.zeros(0, np.int32)
+
+
+def size_on_disk(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except (OSError, ValueError):
+        return -1  # the check names it
+
+
+class Examples(Dataset):
+    """Some of the examples of some sources."""
+
+    def __init__(self, sources: list[Source], index: np.ndarray, quotas: Sequence[int | None] = (None,)) -> None:
+        self.sources, self.index = sources, index
+        self.quotas = list(quotas)  # examples an epoch from each stream, None for all; only a mixture has several
+
+    @classmethod
+    def join(cls, parts: Sequence["Examples"]) -> "Examples":
+        index = np.concatenate([part.index for part in parts])
+        start = sources = groups = 0
+        for part in parts:
+            own = index[start : start + len(part)]
+            own["source"] += sources
+            own["group"] += groups
+            start, sources = start + len(part), sources + len(part.sources)
+            groups = int(own["group"].max(initial=groups)) + 1
+        return Examples([source for part in parts for source in part.sources], index)
+
+    def select(self, chosen: np.ndarray) -> "Examples":
+        return Examples(self.sources, self.index[chosen], self.quotas)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, number: int) -> tuple[str, str, Image.Image | list[Image.Image] | None]:
+        """(question, answer, image); a list where there are several images."""
+        example = self.example(number)
+        images = [picture.open() for picture in example.images]
+        return example.question, example.turns[-1][1], images[0] if len(images) == 1 else images or None
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def example(self, number: int) -> Example:
+        entry = self.index[number]
+        return self.source(number).examples(int(entry["row"]))[entry["part"]]
+
+    def where(self, number: int) -> str:
+        return self.source(number).where(int(self.index["row"][number]))
+
+    def source(self, number: int) -> Source:
+        return self.sources[self.index["source"][number]]
+
+    @property
+    def groups(self) -> np.ndarray:
+        return self.index["group"]
+
+    @property
+    def epoch_size(self) -> int:
+        sizes = np.bincount(self.index["stream"], minlength=len(self.quotas)).tolist()
+        return sum(quota or size for quota, size in zip(self.quotas, sizes, strict=True) if size)
+
+    def firsts(self) -> np.ndarray:
+        """The first example of each group."""
+        return np.sort(np.unique(self.groups, return_index=True)[1])
+
+    def describe(self) -> str:
+        return f"{len(self):,} questions on {np.count_nonzero(self.index['images'][self.firsts()]):,} images"
+
+    def fingerprint(self) -> str:
+        """Changes with the text and the grouping. A damaged image may be replaced, and the folder moved."""
+        hasher = xxhash.xxh3_64(repr([self.quotas, [source.text_hash for source in self.sources]]).encode())
+        hasher.update(np.ascontiguousarray(self.index).view(np.uint8))
+        return hasher.hexdigest()

@@ -1,0 +1,101 @@
+"""`--preview`: the counts and lengths of a dataset, and a page that shows what the model would see."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from vlm_ddp import console, pages, splits
+from vlm_ddp.console import log
+from vlm_ddp.errors import BadRow
+from vlm_ddp.index import Examples
+from vlm_ddp.prompts import Page, Prompter, Tokens
+
+MEASURED_IMAGES, SHOWN_IMAGES = 200, 8
+
+BODY = """<p>Images are shown as the model gets them. <mark>Marked tokens</mark> train; the rest is only read.
+{% for set in sets %}<h2>{{ set.name }}</h2><ul>{% for line in set.facts %}<li>{{ line }}{% endfor %}</ul>
+{% for sources, sequences in set.images %}<section><div class="{{ 'tiles' if sources|length > 1 }}">
+{% for source in sources %}<img src="{{ source }}" alt="what the model gets">{% endfor %}</div><div>
+{% for where, cut, pieces in sequences %}<small>{{ where }}</small>{% if cut %} <span class="wrong">{{ cut }} prompt tokens are cut</span>{% endif %}
+<pre>{% for text, kind in pieces %}{% if kind == "trains" %}<mark>{{ text }}</mark>{% elif kind == "image" %}<i>{{ text }}</i>{% else %}{{ text }}{% endif %}{% endfor %}</pre>
+{% endfor %}</div></section>{% endfor %}{% endfor %}
+"""
+
+
+def write(path: Path, sets: dict[str, Examples], prompter: Prompter) -> None:
+    sections = [section(name, examples, prompter) for name, examples in sets.items()]
+    for part in sections:
+        log.info("\n  ".join([f"{part['name']}:", *part["facts"]]))
+    pages.write(path, BODY, title="What the model sees", sets=sections)
+    log.info(f"Examples are in {path}.")
+
+
+def spread(values: Any) -> str:
+    low, median, high = np.percentile(values, [0, 50, 100]) if len(values) else (0, 0, 0)
+    return f"{low:,.0f} to {high:,.0f}, median {median:,.0f}"
+
+
+def section(name: str, examples: Examples, prompter: Prompter) -> dict[str, Any]:
+    sample = splits.subset(examples, MEASURED_IMAGES * 50)
+    groups = itertools.groupby(range(len(sample)), key=lambda number: sample.groups[number])
+    measured: list[tuple[int, list[tuple[str, Tokens]]]] = []
+    for _, members in console.progress(itertools.islice(groups, MEASURED_IMAGES), desc="Measuring", unit="image"):
+        numbers = list(members)
+        try:
+            own = [prompter.page(picture.open()) for picture in sample.example(numbers[0]).images]
+            own = [Page("", page.tokens, page.grid) for page in own]
+            measured.append(
+                (numbers[0], [(sample.where(n), s) for n in numbers for s in prompter.encode(sample.example(n), own)])
+            )
+        except BadRow:  # the check has listed it
+            continue
+    sequences = [pair for _, pairs in measured for pair in pairs]
+    cut = [where for where, sequence in sequences if sequence.cut]
+    facts = [
+        examples.describe(),
+        f"questions per image: {spread(np.unique(examples.groups, return_counts=True)[1])}",
+        f"tokens in {len(sequences):,} of them: {spread([len(s.ids) for _, s in sequences])}; the limit is {prompter.max_length:,}",
+        f"image tokens: {spread([sum(len(page.tokens) for page in s.pages) for _, s in sequences])}",
+        f"answer tokens: {spread([s.trains.sum() for _, s in sequences])}",
+        f"prompts that would be shortened: {len(cut):,}" + (f", such as {cut[0]}" if cut else ""),
+    ]
+    shown = sorted(measured, key=lambda pair: not any(sequence.cut for _, sequence in pair[1]))[:SHOWN_IMAGES]
+    images = [
+        (
+            [
+                pages.embedded(tile)
+                for p in sample.example(first).images
+                for tile in tiles(prompter.page(p.open()), prompter)
+            ],
+            [(Path(where).name, sequence.cut, pieces(sequence, prompter)) for where, sequence in pairs[:8]],
+        )
+        for first, pairs in shown
+    ]
+    return {"name": name, "facts": facts, "images": images}
+
+
+def tiles(page: Page, prompter: Prompter) -> list[Image.Image]:
+    """Undo the normalisation of the very tensor that the vision tower takes."""
+    settings, pixels = prompter.processor.image_processor, page.pixels
+    assert pixels is not None
+    if page.grid:  # Qwen2-VL's come as a list of patches
+        (_, rows, columns), merge, patch = page.grid, settings.merge_size, settings.patch_size
+        pixels = pixels.view(rows // merge, columns // merge, merge, merge, 3, -1, patch, patch)[:, :, :, :, :, 0]
+        pixels = pixels.permute(4, 0, 2, 5, 1, 3, 6).reshape(1, 3, rows * patch, columns * patch)
+    values = pixels.movedim(1, -1) * torch.tensor(settings.image_std) + torch.tensor(settings.image_mean)
+    return [Image.fromarray(tile) for tile in (values * 255).round().clamp(0, 255).byte().numpy()]
+
+
+def pieces(sequence: Tokens, prompter: Prompter) -> list[tuple[str, str]]:
+    kinds = np.select([sequence.ids == prompter.image_token, sequence.trains], ["image", "trains"], "read")
+    found = []
+    for kind, run in itertools.groupby(
+        zip(sequence.ids.tolist(), kinds.tolist(), strict=True), key=lambda pair: pair[1]
+    ):
+        ids = [token for token, _ in run]
+        found.append((f"[{len(ids)} image tokens]" if kind == "image" else prompter.tokenizer.decode(ids), kind))
+    return found

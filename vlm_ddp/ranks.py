@@ -1,0 +1,73 @@
+"""How the ranks divide the data, and what they tell each other before each step."""
+
+from argparse import Namespace
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from vlm_ddp import cpu, stopping
+from vlm_ddp.batch import Share
+from vlm_ddp.launch import Place
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision != "auto":
+        return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[precision]
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.bfloat16 if cpu.has_bf16() else torch.float32
+
+
+@dataclass
+class Totals:
+    """One step over all ranks."""
+
+    questions: int
+    answer_tokens: int
+    tokens: int
+    shortened: int
+    passes: int  # that this rank must run: at least one, and in a sharded model as many as any other rank
+    bad_rows: list[str]
+    save: bool
+
+
+class Ranks:
+    """The ranks of one tensor-parallel group get the same data, and count as one."""
+
+    def __init__(self, place: Place, args: Namespace) -> None:
+        self.device, self.dtype = place.device, compute_dtype(args.precision, place.device)
+        self.world_size, self.first = place.world_size, place.rank == 0
+        self.tensor_parallel: int = getattr(args, "tensor_parallel", 1)
+        self.data_rank, self.data_ranks = place.rank // self.tensor_parallel, place.world_size // self.tensor_parallel
+        self.sharded = getattr(args, "parallel", "ddp") == "fsdp" or self.tensor_parallel > 1
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def gather(self, value: Any) -> list[Any]:
+        """The values of all data ranks, on every rank."""
+        values: list[Any] = [None] * self.world_size
+        dist.all_gather_object(values, value)
+        return values[:: self.tensor_parallel]
+
+    def any(self, flag: bool) -> bool:
+        flags = torch.tensor(int(flag))
+        dist.all_reduce(flags)
+        return bool(flags)
+
+    def agree(self, share: Share, stop: bool = False, save: bool = False) -> Totals:
+        """Add up the step that is about to run. If any rank wants to stop, all raise `Stop` here."""
+        counts = [share.questions, share.answer_tokens, share.tokens, share.shortened, len(share.bad_rows)]
+        flags = [len(share.batches), share.fatal, stop or stopping.requested.is_set(), save]
+        table = torch.zeros(self.world_size * 9, dtype=torch.int64)
+        dist.all_gather_into_tensor(table, torch.tensor(counts + flags))
+        table = table.view(self.world_size, 9)
+        questions, answer_tokens, tokens, shortened, bad = table[:: self.tensor_parallel, :5].sum(0).tolist()
+        most_passes, fatal, stop, save = table[:, 5:].amax(0).tolist()
+        bad_rows = [row for rows in self.gather(share.bad_rows) for row in rows] if bad else []
+        if fatal or stop:
+            raise stopping.Stop(bad_rows if fatal else None)
+        passes = max(1, most_passes if self.sharded else len(share.batches))
+        return Totals(questions, answer_tokens, tokens, shortened, passes, bad_rows, bool(save))

@@ -1,0 +1,133 @@
+"""`report.html`: the curves, the scores by field, and the answers beside their images, worst first."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from vlm_ddp import pages, storage
+from vlm_ddp.errors import BadRow
+from vlm_ddp.index import Examples
+
+Table = list[dict[str, Any]]
+IMAGES_SHOWN, FIELDS_SHOWN = 30, 40
+COLOURS = ("#2456c9", "#d1600f", "#14713d", "#8b3fc4", "#b3261e", "#5b6575")
+
+BODY = """
+{% for chart in charts %}<svg viewBox="0 0 520 {{ 250 + 14 * chart.lines|length }}" width="520" role="img" style="vertical-align: top">
+<text x="50" y="14" font-size="14" font-weight="600">{{ chart.title }}</text>
+{% for y, label in chart.ticks %}<path d="M50 {{ y }}H500" stroke="#e3e6ec"/>
+<text x="44" y="{{ y + 4 }}" text-anchor="end">{{ label }}</text>{% endfor %}
+<text x="50" y="236">0</text><text x="500" y="236" text-anchor="end">step {{ chart.steps }}</text>
+{% for line in chart.lines %}<g fill="{{ line.colour }}">
+<polyline points="{% for x, y in line.points %}{{ x }},{{ y }} {% endfor %}" fill="none" stroke="{{ line.colour }}" stroke-width="2"/>
+{% if line.points|length < 40 %}{% for x, y in line.points %}<circle cx="{{ x }}" cy="{{ y }}" r="3"/>{% endfor %}{% endif %}
+<text x="50" y="{{ 240 + 14 * loop.index }}">&#9632; {{ line.name }}</text></g>{% endfor %}</svg>{% endfor %}
+{% for set in sets %}<h2>{{ set.name }}</h2>
+{% if set.scores %}<table><tr><th>field<th>questions<th>ANLS<th>exact match
+{% for field, count, now, before in set.scores %}<tr><td>{{ field }}<td>{{ count }}
+{%- for key in ("anls", "exact_match") %}<td class="figure">
+{%- if before %}{{ "%.3f"|format(before[key]) }} &rarr; {% endif %}<b>{{ "%.3f"|format(now[key]) }}</b>{% endfor %}
+{%- endfor %}</table>{% endif %}
+<p><small>{{ set.images|length }} of {{ set.total }} images{% if set.scores %}, worst first{% endif %}.</small>
+{% for sources, lines in set.images %}<section><div>{% for source in sources %}<img src="{{ source }}" alt="the document">{% endfor %}
+<br><small>{{ lines[0].where }}</small></div><div><table>
+<tr><th>question{% if set.scores %}<th>expected{% endif %}{% if set.compared %}<th>before<th>after{% else %}<th>answer{% endif %}
+{%- if set.scores %}<th>ANLS{% endif %}
+{% for line in lines %}<tr><td>{{ line.question }}{% if set.scores %}<td>{{ line.answers|join("\\n") }}{% endif %}
+{%- if set.compared %}<td>{{ line.before.prediction if line.before }}{% endif -%}
+<td class="{{ '' if line.anls is none else 'right' if line.exact_match else 'wrong' }}">{{ line.prediction }}
+{%- if line.cut_off %} <i>(cut off)</i>{% endif %}
+{%- if set.scores %}<td class="figure">{{ "%.2f"|format(line.anls) if line.anls is not none }}{% endif %}
+{%- endfor %}</table></div></section>{% endfor %}{% endfor %}
+"""
+
+
+def save_predictions(path: Path, table: Table) -> None:
+    storage.write_text(path, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in table))
+
+
+def keep_predictions(run: Path, step: int, tables: dict[str, Table]) -> None:
+    """A run keeps the answers from before training, and the latest."""
+    for name, table in tables.items():
+        save_predictions(run / "predictions" / f"{name}.{'latest' if step else 'before'}.jsonl", table)
+
+
+def write_for_run(run: Path, metrics: Table, sets: dict[str, Examples], tables: dict[str, Table]) -> None:
+    before = {}
+    for name in tables:
+        if (path := run / "predictions" / f"{name}.before.jsonl").exists():
+            with path.open(encoding="utf-8") as file:
+                before[name] = [json.loads(line) for line in file]
+    sections = [section(name, sets[name], table, before.get(name, [])) for name, table in tables.items()]
+    charts = [chart(metrics, "Loss", ("train_loss", "_val_loss")), chart(metrics, "Scores", ("_anls", "_exact_match"))]
+    pages.write(run / "report.html", BODY, title=run.name, charts=[c for c in charts if c["lines"]], sets=sections)
+
+
+def write_for_evaluation(path: Path, title: str, name: str, examples: Examples, table: Table) -> None:
+    pages.write(path, BODY, title=title, charts=[], sets=[section(name, examples, table, [])])
+
+
+def means(table: Table) -> dict[str, float]:
+    return {key: fmean(line[key] for line in table) for key in ("anls", "exact_match")}
+
+
+def by_field(table: Table) -> dict[str, Table]:
+    """A field is a sheet's column, or else a question that is asked of many images."""
+    fields = defaultdict(list)
+    for line in table:
+        if line["answers"]:
+            fields[line["field"] or line["question"]].append(line)
+    repeated = [(name, lines) for name, lines in fields.items() if len(lines) > 1 or lines[0]["field"]]
+    return dict(sorted(repeated, key=lambda pair: -len(pair[1]))[:FIELDS_SHOWN])
+
+
+def section(name: str, examples: Examples, table: Table, before: Table) -> dict[str, Any]:
+    earlier = {(line["questionId"], line["question"]): line for line in before}
+    table = [line | {"before": earlier.get((line["questionId"], line["question"]))} for line in table]
+    labelled = [line for line in table if line["answers"]]
+    scores = []
+    for field, lines in ({"all": labelled} | by_field(table)).items() if labelled else ():
+        old = [line["before"] for line in lines]
+        scores.append((field, len(lines), means(lines), means(old) if all(old) else None))
+    groups = defaultdict(list)
+    for line in sorted(table, key=lambda line: line["anls"] or 0):
+        groups[examples.groups[line["index"]]].append(line | {"where": Path(examples.where(line["index"])).name})
+    worst = sorted(groups.values(), key=lambda lines: fmean(line["anls"] or 0 for line in lines))[:IMAGES_SHOWN]
+    images = [(thumbnails(examples, lines[0]["index"]), lines[:50]) for lines in worst]
+    return {"name": name, "scores": scores, "images": images, "total": len(groups), "compared": bool(before)}
+
+
+def thumbnails(examples: Examples, number: int) -> list[str]:
+    try:
+        return [pages.embedded(picture.open()) for picture in examples.example(number).images[:4]]
+    except BadRow:  # it has been damaged since it was scored; the answers are still worth showing
+        return []
+
+
+def chart(metrics: Table, title: str, endings: tuple[str, ...]) -> dict[str, Any]:
+    series = defaultdict(list)
+    for row in metrics:
+        for key, value in row.items():
+            if key.endswith(endings) and key != "epoch_train_loss" and value is not None:
+                series[key].append((row["step"], value))
+    steps = max([1, *(row["step"] for row in metrics)])
+    top = max([1.0 if title == "Scores" else 1e-9, *(value for points in series.values() for _, value in points)])
+    lines = [
+        {
+            "name": name,
+            "colour": COLOURS[n % len(COLOURS)],
+            "points": [
+                (round(50 + 450 * x / steps, 1), round(220 - 190 * y / top, 1))
+                for x, y in points[:: len(points) // 1000 + 1]
+            ],
+        }
+        for n, (name, points) in enumerate(series.items())
+    ]
+    return {
+        "title": title,
+        "steps": steps,
+        "lines": lines,
+        "ticks": [(220 - 47.5 * n, f"{top * n / 4:.3g}") for n in range(5)],
+    }

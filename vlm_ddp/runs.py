@@ -1,0 +1,247 @@
+"""A run's folder: who may use it, whether to resume, what may change on a resume, and what is recorded."""
+
+import datetime
+import json
+import os
+import platform
+import random
+import shlex
+import shutil
+import sys
+import uuid
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import friendlywords
+import torch.distributed as dist
+import yaml
+from filelock import FileLock, Timeout
+
+from vlm_ddp import checkpoints, flags, launch, storage, weights
+from vlm_ddp.console import log
+from vlm_ddp.errors import UserError
+from vlm_ddp.progress import Progress
+from vlm_ddp.prompts import Prompter
+
+SCRIPTS = Path(__file__).resolve().parents[1]
+LIBRARIES = ("torch", "transformers", "peft", "datasets", "pillow")
+# With any of these changed it would be another run. Every other flag may change, and the change is recorded.
+FIXED = ("seed", "questions_per_image", "prompt_template", "use_lora", "freeze", "unfreeze")
+FIXED_FOR_LORA = ("lora_rank", "lora_alpha", "lora_targets", "dora", "qlora")
+
+
+@contextmanager
+def claimed(args: Namespace) -> Iterator[None]:
+    """Name the run, and hold its lock. The system frees that when the process ends, however it ends."""
+    if not launch.is_first():
+        yield
+        return
+    if not args.run_name:
+        while folder_of(args).exists() or not args.run_name:  # not `random`'s generator: a seed would repeat the name
+            args.run_name = friendlywords.generate(2, separator="_", rng=random.SystemRandom())
+    lock = FileLock(Path(args.output_dir, f".{args.run_name}.lock"))
+    try:
+        lock.acquire(timeout=2)
+    except Timeout:
+        raise UserError(f"another run is using {folder_of(args)}; wait for it, or choose another --run-name") from None
+    except OSError as error:
+        raise UserError(f"can't write to --output-dir {args.output_dir}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def folder_of(args: Namespace) -> Path:
+    return Path(args.output_dir, args.run_name or "")
+
+
+def checkpoint_to_resume(args: Namespace) -> Path | None:
+    """Only reads, so that every machine of a run comes to the same answer."""
+    own = checkpoints.newest(folder_of(args)) if args.run_name and not args.overwrite else None
+    chosen = own
+    if args.resume_from:
+        given = Path(args.resume_from)
+        if not (chosen := given if (given / checkpoints.STATE).exists() else checkpoints.newest(given)):
+            raise UserError(
+                f"--resume-from {given} is not a checkpoint or a run's folder; --model starts from any weights"
+            )
+        if own and checkpoints.read_state(own)["resumed_from"] == str(given.resolve()):
+            chosen = own  # the same command again, after a pre-emption
+        elif own and chosen.resolve().parent != folder_of(args).resolve():
+            raise UserError(f"{folder_of(args)} holds another run; choose another --run-name for --resume-from")
+    if chosen and not (chosen / checkpoints.OPTIMIZER).exists():
+        raise UserError(f"{chosen} no longer has its optimizer's state; start a new run from it with --model {chosen}")
+    return chosen
+
+
+def known_model(args: Namespace, checkpoint: Path | None) -> str | None:
+    """The base model's identity, if the checkpoint holds all weights and the same --model is named."""
+    saved = checkpoints.read_state(checkpoint) if checkpoint else None
+    if saved and not saved["settings"]["use_lora"] and saved["settings"]["model"] == args.model:
+        return str(saved["identity"]["model"])
+    return None
+
+
+def model_info(args: Namespace, base: weights.Stored, prompter: Prompter) -> dict[str, Any]:
+    """What a checkpoint says about itself to whoever loads it. The processor's own files hold the image size."""
+    origin = base.info.get("trained_from") or (Path(base.name).name if Path(base.name).is_absolute() else base.name)
+    info = {"trained_from": origin, "dataset": Path(args.dataset).name}
+    info |= {"prompt_template": prompter.template, "max_length": prompter.max_length}
+    return info | ({"base_model": base.root.name, "loadable_base": base.root.loadable_name} if args.use_lora else {})
+
+
+@dataclass
+class Run:
+    args: Namespace
+    checkpoint: Path | None  # to resume
+    saved: dict[str, Any]  # its state
+    progress: Progress
+    identity: dict[str, str]
+    total_steps: int
+    world_size: int
+
+    @property
+    def folder(self) -> Path:
+        return folder_of(self.args)
+
+    @property
+    def finished(self) -> bool:
+        return self.progress.step >= self.total_steps and self.progress.row is None
+
+    @classmethod
+    def plan(cls, args: Namespace, checkpoint: Path | None, identity: dict[str, str], epoch_size: int) -> "Run":
+        """Refuses a resume that would be another run. Nothing is written yet."""
+        world_size = launch.world_size(args)
+        saved = checkpoints.read_state(checkpoint) if checkpoint else {}
+        progress = Progress(args.batch_size * world_size // args.tensor_parallel)
+        if saved:
+            before, now = saved["settings"], flags.settings(args)
+            fixed = FIXED + FIXED_FOR_LORA * args.use_lora
+            differences = [change(key, before[key], now[key]) for key in fixed if before[key] != now[key]]
+            for key, value in identity.items():
+                if (old := saved["identity"][key]) != value:
+                    moved = before[key] != now[key]
+                    differences.append(
+                        change(key, before[key], now[key]) if moved else f"the {key} was {old} and is {value}"
+                    )
+            if differences:
+                raise UserError(
+                    f"can't resume {checkpoint}: {'; '.join(differences)}. Choose another --run-name, or pass --overwrite"
+                )
+            progress = Progress(**saved["progress"])
+        progress.global_batch = args.global_batch_size or progress.global_batch
+        total_steps = progress.total_steps(epoch_size, args.epochs, args.max_steps)
+        return cls(args, checkpoint, saved, progress, identity, total_steps, world_size)
+
+    def state(self) -> dict[str, Any]:
+        resumed_from = self.args.resume_from and str(Path(self.args.resume_from).resolve())
+        return {
+            "settings": flags.settings(self.args),
+            "identity": self.identity,
+            "total_steps": self.total_steps,
+            "world_size": self.world_size,
+            "resumed_from": resumed_from or self.saved.get("resumed_from"),
+        }
+
+    def start(self) -> None:
+        """All ranks call this. The first sets up the folder, and the others learn its name and must see it too."""
+        if dist.get_rank() == 0:
+            self.tidy()
+            self.record()
+            (self.folder / (marker := f".draft-{uuid.uuid4().hex}")).touch()
+        shared = [self.args.run_name, self.progress, marker if dist.get_rank() == 0 else ""]
+        dist.broadcast_object_list(shared)
+        self.args.run_name, self.progress, marker = shared
+        seen: list[Any] = [None] * self.world_size
+        dist.all_gather_object(seen, self.folder.is_dir() and marker in os.listdir(self.folder))
+        if dist.get_rank() == 0:
+            (self.folder / marker).unlink()
+        if not all(seen):
+            raise UserError(
+                f"rank {seen.index(False)} can't see {self.folder}; --output-dir must be on a disk that all machines share"
+            )
+
+    def tidy(self) -> None:
+        """Make the folder agree with the checkpoint. What a person might want back is moved, never deleted."""
+        folder, step, stamp = self.folder, self.progress.step, f"{datetime.datetime.now():%Y%m%d-%H%M%S-%f}"
+        if self.args.overwrite and folder.exists():
+            log.info(f"Moved the earlier run to {folder.rename(folder.with_name(f'{folder.name}.old-{stamp}'))}.")
+        folder.mkdir(parents=True, exist_ok=True)
+        for draft in folder.glob(".draft-*"):
+            storage.discard(draft)
+        source = self.checkpoint.parent if self.checkpoint else folder
+        if source.resolve() != folder.resolve():  # a branch of another run
+            self.progress.tracker_id = Progress(0).tracker_id
+            with suppress(FileNotFoundError):
+                shutil.copytree(source / "predictions", folder / "predictions", dirs_exist_ok=True)
+        if later := [path for path, progress in checkpoints.listed(folder) if progress["step"] > step]:
+            (aside := folder / f"superseded-{stamp}").mkdir()
+            shutil.copy(folder / "metrics.jsonl", aside)
+            for path in later:
+                path.rename(aside / path.name)
+            log.info(f"Moved the checkpoints after step {step} to {aside}.")
+        written = step - (self.progress.row is not None)
+        rows = [row for row in read_metrics(source) if row["step"] <= written]
+        storage.write_text(folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+
+    def changes(self) -> list[str]:
+        before = self.saved["settings"] | {"global_batch_size": self.saved["progress"]["global_batch"]}
+        now = flags.settings(self.args) | {"global_batch_size": self.progress.global_batch}
+        return [change(key, before[key], now[key]) for key in now if before.get(key, now[key]) != now[key]]
+
+    def record(self) -> None:
+        """The settings, the versions and the scripts. Never the environment, which holds tokens."""
+        storage.write_text(self.folder / "config.yaml", yaml.safe_dump(flags.settings(self.args), sort_keys=False))
+        sources = [*(SCRIPTS / f"{name}.py" for name in ("train_ddp", "data", "models", "evaluate"))]
+        sources += sorted([*SCRIPTS.glob("vlm_ddp/*.py"), *SCRIPTS.glob("tasks/*.py")])
+        copy = self.folder / "scripts" / weights.digest(sources)[:8]
+        if not copy.exists():
+            with storage.drafted(copy) as draft:
+                for source in sources:
+                    (target := draft / source.relative_to(SCRIPTS)).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(source, target)
+        entry = {
+            "time": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
+            "step": self.progress.step,
+            "world_size": self.world_size,
+            "changes": self.changes() if self.saved else [],
+            "scripts": f"scripts/{copy.name}",
+            "versions": {"python": platform.python_version(), **{name: version(name) for name in LIBRARIES}},
+        }
+        with (self.folder / "starts.jsonl").open("a") as file:
+            print(json.dumps(entry), file=file)
+
+    def announce(self) -> None:
+        if not self.saved:
+            return
+        log.info(
+            f"Resuming {self.checkpoint} at step {self.progress.step}, with {self.progress.global_batch} questions a step."
+        )
+        if changes := self.changes():
+            log.info(f"Changed: {'; '.join(changes)}.")
+        if (before := self.saved["total_steps"]) != self.total_steps:
+            log.info(f"The schedule is recomputed for {self.total_steps} steps instead of {before}.")
+
+    def resume_command(self) -> str:
+        words = [word for word in self.args.argv if word != "--overwrite"]
+        if self.args.overwrite and self.args.config:
+            words.append("--no-overwrite")
+        if not any(word.partition("=")[0] == "--run-name" for word in words):
+            words += ["--run-name", self.args.run_name]
+        return ("torchrun ... " if launch.under_torchrun() else "python ") + shlex.join([sys.argv[0], *words])
+
+
+def change(key: str, before: Any, now: Any) -> str:
+    return f"--{key.replace('_', '-')} was {before} and is {now}"
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """A kill may have cut off the last line."""
+    path = folder / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
