@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, DynamicCache
 from transformers.image_utils import SizeDict
 
-from vlm_ddp import adapters, attention, feature_cache, memory, packing, trainable, weights
+from vlm_ddp import adapters, attention, cpu, feature_cache, memory, packing, trainable, weights
 from vlm_ddp.batch import Batch
 from vlm_ddp.errors import UserError
 from vlm_ddp.prompts import ChatPrompter, FlorencePrompter, Page, Prompter
@@ -350,6 +350,9 @@ def load_for_training(
     model.trained = {model.parts.of(name) for name, parameter in net.named_parameters() if parameter.requires_grad}
     if not model.trained:
         raise UserError(f"--freeze {' '.join(args.freeze)} leaves nothing to train")
+    if kind is Florence2 and device.type == "cpu" and args.tensor_parallel == 1:
+        for layer in memory.layers(model.part("language")):
+            cpu.use_in_bart(layer)
     return model.train()
 
 

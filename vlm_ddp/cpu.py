@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +25,9 @@ def keep_freed_memory() -> None:
 
 def dropout(values: Tensor, probability: float) -> Tensor:
     """`F.dropout` draws a double for each value, on one core. Sixteen bits are enough, and ten times faster."""
-    if not values.is_cpu or probability in (0, 1) or torch.compiler.is_compiling():
+    if not probability:
+        return values
+    if not values.is_cpu or probability == 1 or torch.compiler.is_compiling():
         return F.dropout(values, probability)
     seed = int(torch.randint(2**62, ()))  # so that torch's seed, and its replay under checkpointing, still decide
     bits = np.random.SFC64(seed).random_raw(values.numel() // 4 + 1).view(np.uint16)[: values.numel()]
@@ -51,3 +54,12 @@ class Masked(torch.autograd.Function):
 class Dropout(nn.Dropout):
     def forward(self, values: Tensor) -> Tensor:
         return dropout(values, self.p) if self.training else values
+
+
+def use_in_bart(layer: Any) -> None:
+    """A BART layer calls `F.dropout` itself. Turn those calls off, and drop the same values through hooks."""
+    rate, inner_rate, layer.dropout, layer.activation_dropout = layer.dropout, layer.activation_dropout, 0.0, 0.0
+    layer.activation_fn.register_forward_hook(lambda own, _, out: dropout(out, inner_rate * own.training))
+    layer.fc2.register_forward_hook(lambda own, _, out: dropout(out, rate * own.training))
+    for attention in filter(None, (layer.self_attn, getattr(layer, "encoder_attn", None))):
+        attention.register_forward_hook(lambda own, _, out: (dropout(out[0], rate * own.training), out[1]))

@@ -1,0 +1,1 @@
+"""Benchmarks against other trainers. docs/performance.md has the method and the results."""

@@ -1,0 +1,251 @@
+"""One job on another trainer: `python peers.py TRAINER JOB.json`. It imports nothing of ours but runs the same work.
+
+Each trainer gets bf16, fused AdamW, no activation checkpointing, and the job's attention kernel and loader workers.
+TRL refuses packing for images, and ms-swift's needs FlashAttention, so neither packs.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from PIL import Image
+
+CUDA = torch.cuda.is_available()
+DEVICE = "cuda" if CUDA else "cpu"
+Job = SimpleNamespace
+
+
+def rows(job: Job, split: str) -> list[dict[str, str]]:
+    lines = map(json.loads, Path(job.data, f"{split}.jsonl").read_text().splitlines())
+    return [{"image": str(Path(job.data, r["image"])), "question": r["question"], "answer": r["answers"][0]} for r in lines]
+
+
+def load(job: Job) -> tuple[Any, Any]:
+    """Frozen weights in bf16 and trained ones in float32, as ours."""
+    from transformers import AutoModelForImageTextToText, AutoProcessor, set_seed
+
+    set_seed(job.seed)
+    dtype = torch.bfloat16 if job.lora else torch.float32
+    model = AutoModelForImageTextToText.from_pretrained(job.model, dtype=dtype, attn_implementation=job.attention)
+    return model, AutoProcessor.from_pretrained(job.model)
+
+
+LORA_TARGETS = r".*(text_model|language_model)\..*\.(\w+_proj|fc1|fc2)"
+
+
+def with_lora(job: Job, model: Any) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    options: dict[str, Any] = {"use_rslora": True, "init_lora_weights": "gaussian", "target_modules": LORA_TARGETS}
+    return get_peft_model(model, LoraConfig(r=8, lora_alpha=8, lora_dropout=0.05, **options)) if job.lora else model
+
+
+def arguments(job: Job) -> dict[str, Any]:
+    return {
+        "output_dir": job.output,
+        "num_train_epochs": job.epochs,
+        "per_device_train_batch_size": job.batch,
+        "per_device_eval_batch_size": 8,
+        "gradient_accumulation_steps": 8 // job.batch,
+        "learning_rate": job.lr,
+        "lr_scheduler_type": "linear",
+        "optim": "adamw_torch_fused",
+        "adam_epsilon": 1e-6,
+        "adam_beta2": 0.999,
+        "weight_decay": 0.0,
+        "bf16": True,
+        "use_cpu": not CUDA,
+        "gradient_checkpointing": False,
+        "dataloader_num_workers": job.workers,
+        "eval_strategy": "epoch",
+        "eval_on_start": True,
+        "save_strategy": "steps" if job.save_steps else "epoch",
+        "save_steps": job.save_steps or 1,
+        "report_to": "none",
+        "seed": job.seed,
+    }
+
+
+def user_turn(row: dict[str, str]) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": row["question"]}]}]
+
+
+def prompts(processor: Any, batch: list[dict[str, str]], answers: bool, **options: Any) -> Any:
+    images = [Image.open(row["image"]).convert("RGB") for row in batch]
+    if not processor.chat_template:  # Florence-2
+        return processor(text=["<VQA>" + row["question"] for row in batch], images=images, padding=True, return_tensors="pt")
+    texts = [
+        processor.apply_chat_template(user_turn(row), add_generation_prompt=True)
+        + f" {row['answer']}<end_of_utterance>" * answers
+        for row in batch
+    ]
+    return processor(text=texts, images=[[image] for image in images], padding=True, return_tensors="pt", **options)
+
+
+def collate(processor: Any, batch: list[dict[str, str]]) -> dict[str, torch.Tensor]:
+    inputs, tokenizer = dict(prompts(processor, batch, answers=True, padding_side="right")), processor.tokenizer
+    if not processor.chat_template:
+        labels = tokenizer([row["answer"] for row in batch], padding=True, return_tensors="pt")
+        return inputs | {"labels": labels["input_ids"].where(labels["attention_mask"].bool(), -100)}
+    labels = torch.full_like(inputs["input_ids"], -100)
+    for n, row in enumerate(batch):
+        end = int(inputs["attention_mask"][n].sum())
+        start = end - len(tokenizer(f" {row['answer']}<end_of_utterance>", add_special_tokens=False)["input_ids"])
+        labels[n, start:end] = inputs["input_ids"][n, start:end]
+    return inputs | {"labels": labels}
+
+
+def plain(job: Job) -> None:
+    """A loop in the manner of the original Florence-2 script, with bf16 and padding kept out of the loss."""
+    model, processor = load(job)
+    model = with_lora(job, model).to(DEVICE)
+
+    def loader(split: str, size: int) -> Any:
+        options = {"shuffle": split == "train", "num_workers": job.workers, "pin_memory": CUDA}
+        return torch.utils.data.DataLoader(rows(job, split), size, collate_fn=lambda b: collate(processor, b), **options)  # type: ignore[arg-type]
+
+    def loss(batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return model(**{key: value.to(DEVICE) for key, value in batch.items()}, use_cache=False).loss
+
+    def validate() -> None:
+        model.eval()
+        with torch.no_grad():
+            print("validation loss", torch.stack([loss(batch) for batch in loader("validation", 8)]).mean().item())
+        model.train()
+
+    def save() -> None:
+        model.save_pretrained(folder := Path(job.output, f"checkpoint-{step}"))
+        processor.save_pretrained(folder)
+        torch.save(optimizer.state_dict(), folder / "optimizer.pt")
+
+    batches, passes, step = loader("train", job.batch), 8 // job.batch, 0
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, job.lr, eps=1e-6, weight_decay=0, fused=True)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, job.epochs * len(batches) // passes)
+    validate()
+    for _ in range(job.epochs):
+        for n, batch in enumerate(batches, 1):
+            (loss(batch) / passes).backward()
+            if n % passes == 0:
+                torch.nn.utils.clip_grad_norm_(trained, 1.0)
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+                step += 1
+                if job.save_steps and step % job.save_steps == 0:
+                    save()
+        validate()
+        if not job.save_steps:
+            save()
+
+
+def trainer(job: Job) -> None:
+    from transformers import Trainer, TrainingArguments
+
+    model, processor = load(job)
+    Trainer(
+        with_lora(job, model),
+        TrainingArguments(**arguments(job), remove_unused_columns=False, label_names=["labels"]),
+        data_collator=lambda batch: collate(processor, batch),
+        train_dataset=rows(job, "train"),
+        eval_dataset=rows(job, "validation"),
+        processing_class=processor,
+    ).train()
+
+
+def trl(job: Job) -> None:
+    import datasets
+    from trl import SFTConfig, SFTTrainer
+
+    def dataset(split: str) -> Any:
+        lines = [
+            {
+                "images": [row["image"]],
+                "prompt": [{"role": "user", "content": row["question"]}],
+                "completion": [{"role": "assistant", "content": row["answer"]}],
+            }
+            for row in rows(job, split)
+        ]
+        return datasets.Dataset.from_list(lines).cast_column("images", datasets.List(datasets.Image()))
+
+    model, processor = load(job)
+    SFTTrainer(
+        with_lora(job, model),
+        SFTConfig(**arguments(job), max_length=None),
+        train_dataset=dataset("train"),
+        eval_dataset=dataset("validation"),
+        processing_class=processor,
+    ).train()
+
+
+def swift(job: Job) -> None:
+    """Its Idefics3 template has the token ids of the 8B model built in, so SmolVLM is registered as its docs say."""
+    os.environ["USE_HF"] = "1"
+    from swift import SftArguments, sft_main
+    from swift.template import Template, TemplateMeta, register_template
+
+    class SmolVLM(Template):
+        placeholder_tokens = ["<image>"]  # noqa: RUF012
+
+        def _encode(self, inputs: Any) -> dict[str, Any]:
+            encoded = super()._encode(inputs)
+            image = self.processor(text="<image>", images=inputs.images, return_tensors="pt", add_special_tokens=False)
+            tokens, at = image["input_ids"][0].tolist(), encoded["input_ids"].index(self.processor.image_token_id)
+            encoded["input_ids"][at : at + 1] = tokens
+            encoded["labels"][at : at + 1] = [-100] * len(tokens)
+            return encoded | {"pixel_values": image["pixel_values"][0], "loss_scale": None}
+
+        def _data_collator(self, batch: list[dict[str, Any]], **options: Any) -> dict[str, Any]:
+            tiles = torch.nn.utils.rnn.pad_sequence([line.pop("pixel_values") for line in batch], batch_first=True)
+            return super()._data_collator(batch, **options) | {"pixel_values": tiles}
+
+    end = "<end_of_utterance>"
+    prompt = ["User:{{QUERY}}" + end + "\nAssistant: "]
+    register_template(TemplateMeta("smolvlm", ["<|im_start|>"], prompt, [end + "\n"], [end], template_cls=SmolVLM))
+    Path(job.output).mkdir(parents=True, exist_ok=True)
+    for split in ("train", "validation"):
+        with Path(job.output, f"{split}.jsonl").open("w") as file:
+            for row in rows(job, split):
+                messages = [{"role": "user", "content": "<image>" + row["question"]}, {"role": "assistant", "content": row["answer"]}]
+                print(json.dumps({"messages": messages, "images": [row["image"]]}), file=file)
+    lora = {"target_regex": LORA_TARGETS, "lora_rank": 8, "lora_alpha": 8, "use_rslora": True, "init_weights": "gaussian"}
+    sft_main(
+        SftArguments(
+            **arguments(job) | {"report_to": ["none"]},
+            **(lora if job.lora else {"freeze_vit": False, "freeze_aligner": False}),
+            model=job.model,
+            model_type="idefics3",
+            template="smolvlm",
+            tuner_type="lora" if job.lora else "full",
+            torch_dtype="bfloat16" if job.lora else "float32",
+            attn_impl=job.attention,
+            dataset=[f"{job.output}/train.jsonl"],
+            val_dataset=[f"{job.output}/validation.jsonl"],
+            vit_gradient_checkpointing=False,
+            add_version=False,
+            check_model=False,
+            max_length=8192,
+        )
+    )
+
+
+def generate(job: Job) -> None:
+    """Batched `generate` on the validation split, the usual way to evaluate."""
+    model, processor = load(job)
+    model, lines, answers = model.to(DEVICE).eval(), rows(job, "validation"), []
+    for start in range(0, len(lines), job.batch):
+        inputs = prompts(processor, lines[start : start + job.batch], answers=False, padding_side="left").to(DEVICE)
+        output = model.generate(**inputs.to(torch.bfloat16), max_new_tokens=128, do_sample=False)
+        answers += processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    Path(job.output).mkdir(parents=True, exist_ok=True)
+    Path(job.output, "predictions.jsonl").write_text("".join(json.dumps({"prediction": a.strip()}) + "\n" for a in answers))
+
+
+if __name__ == "__main__":
+    TRAINERS = {"plain": plain, "trainer": trainer, "trl": trl, "swift": swift, "generate": generate}
+    TRAINERS[sys.argv[1]](Job(**json.loads(Path(sys.argv[2]).read_text())))

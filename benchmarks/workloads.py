@@ -1,0 +1,82 @@
+"""The benchmark's jobs, and the data and model folders that all trainers share."""
+
+import json
+import shutil
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    goal: float
+    images: int  # to train on; validation has an eighth as many
+    epochs: int = 1
+    family: str = "smolvlm"
+    lora: bool = True
+    image_size: int = 512
+    batch: int = 8  # for each pass; a step always has 8 questions
+    questions: int = 4  # for each image
+    long_answers: bool = False
+    mixed_sizes: bool = False
+    evaluation: bool = False
+
+
+WORKLOADS = {
+    "lora-1": Workload("SmolVLM-256M, LoRA, 1 epoch", 5, 32),
+    "lora-3": Workload("SmolVLM-256M, LoRA, 3 epochs", 8, 32, epochs=3),
+    "full": Workload("SmolVLM-256M, full fine-tune", 3, 16, lora=False),
+    "florence-lora": Workload("Florence-2 base geometry, LoRA, 3 epochs", 4, 6, epochs=3, family="florence2", batch=4),
+    "florence-full": Workload("Florence-2 base geometry, full fine-tune", 2, 8, family="florence2", lora=False, batch=2),
+    "unshared": Workload("One question per image, mixed sizes", 2, 24, image_size=1024, questions=1, mixed_sizes=True),
+    "evaluate": Workload("evaluate.py against batched generate", 3, 240, evaluation=True),
+    "tiles-1024": Workload("Tiled pages at 1024 pixels", 2, 6, image_size=1024),
+    "tiles-2048": Workload("Tiled pages at 2048 pixels", 2, 2, image_size=2048, batch=2),
+    "long-answers": Workload("Long answers", 2, 8, long_answers=True),
+    "sixteen": Workload("16 questions an image", 2, 3, questions=16),
+}
+WORDINGS = ("{}", "Look at the page. {}", "{} Copy it exactly.", "Answer briefly: {}")
+SHAPES = ((1024, 1024), (1024, 480), (720, 1024), (400, 1024))
+
+
+def write_data(work: Workload, source: Path, folder: Path, scale: int) -> None:
+    """The first images of each split of `source`. Rows stay in their order, in which an image's are far apart."""
+    (folder / "images").mkdir(parents=True)
+    for split, count in (("train", work.images * scale), ("validation", max(1, work.images * scale // 8))):
+        by_image, lines = defaultdict(list), []
+        for row in map(json.loads, (source / f"{split}.jsonl").read_text().splitlines()):
+            by_image[row["image"]].append((row["question"], row.get("answer") or row["answers"][0]))
+        for n, (image, pairs) in enumerate(list(by_image.items())[:count]):
+            if work.mixed_sizes:
+                Image.open(source / image).resize(SHAPES[n % len(SHAPES)]).save(folder / image)
+            else:
+                shutil.copyfile(source / image, folder / image)
+            everything = " ".join(f"{question} {answer}." for question, answer in pairs)
+            for k in range(work.questions):
+                question, answer = pairs[k % len(pairs)]
+                answer = f"{answer}. {everything} {everything}" if work.long_answers else answer
+                lines.append((k, {"image": image, "question": WORDINGS[k // 4].format(question), "answers": [answer]}))
+        lines.sort(key=lambda pair: pair[0])
+        (folder / f"{split}.jsonl").write_text("".join(json.dumps(line) + "\n" for _, line in lines))
+
+
+def write_model(work: Workload, source: Path, folder: Path, pretrained: bool) -> None:
+    """The image size goes into the processor's file, where every trainer finds it."""
+    from huggingface_hub import snapshot_download
+
+    from benchmarks import geometries
+
+    if pretrained and work.family == "smolvlm":
+        shutil.copytree(snapshot_download(SMOLVLM, ignore_patterns="*/*"), folder)
+    else:
+        geometries.write(work.family, folder, (source / "train.jsonl").read_text().splitlines())
+    for file in folder.glob("*processor_config.json") if work.family == "smolvlm" else ():
+        settings = json.loads(file.read_text())
+        if "size" in (images := settings.get("image_processor", settings)):
+            images["size"] = {"longest_edge": work.image_size}
+            file.write_text(json.dumps(settings))
