@@ -23,7 +23,7 @@ def setup(speaks: bool = True, file: Path | None = None) -> None:
 
     transformers.logging.set_verbosity_error()  # weights that fail to load are refused by us, in weights.py
     transformers.logging.disable_progress_bar()
-    for library in ("huggingface_hub", "bitsandbytes"):
+    for library in ("huggingface_hub", "bitsandbytes", "kernels"):
         logging.getLogger(library).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch|transformers|peft")
     for handler in log.handlers:
