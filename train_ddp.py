@@ -309,13 +309,16 @@ def train(place: launch.Place, job: Job) -> int:
             save()
     finally:
         bar.close()
-        figures = meter.summary(memory.peak_bytes(place.device))
+        figures = meter.summary()
         if model.cache:
             model.cache.wait()
         if trackers:
             trackers.close(patience=120 if progress.step >= total_steps else 10)
 
-    figures["peak_memory_gb"] = max(ranks.gather(figures["peak_memory_gb"]))
+    sizes = ranks.gather(
+        optimizing.gigabytes_held(model, optimizer) | {"peak_memory_gb": memory.peak_bytes(place.device) / 1e9}
+    )
+    figures |= {name: max(size[name] for size in sizes) for name in sizes[0]}
     if not ranks.first:
         return EXIT_STOPPED if stop else 0
     report.write_for_run(run.folder, runs.read_metrics(run.folder), job.val_sets, tables)

@@ -133,7 +133,12 @@ def plot(rows: list[dict[str, Any]], machine: str, path: Path) -> None:
 
     figure = Figure(figsize=(8, 1 + 0.36 * len(rows)), layout="constrained")
     axes, titles = figure.subplots(), [row["title"] for row in rows]
-    axes.bar_label(axes.barh(titles, [row["ratio"] for row in rows], color="#2456c9"), fmt="%.1fx", label_type="center", color="white")
+    axes.bar_label(
+        axes.barh(titles, [row["ratio"] for row in rows], color="#2456c9"),
+        fmt="%.1fx",
+        label_type="center",
+        color="white",
+    )
     axes.scatter([row["goal"] for row in rows], titles, marker="|", s=260, color="#d1600f", label="goal")
     axes.set_xlabel(f"times as fast as the fastest peer, on {machine}")
     axes.invert_yaxis()
@@ -163,8 +168,12 @@ def main() -> None:
                 with (args.work / "results.jsonl").open("a") as file:
                     print(json.dumps(result), file=file)
             if WORKLOADS[name].evaluation:
-                files = (args.work / "runs" / name / f"{who}-{seed}" / "predictions.jsonl" for who in ("ours", "generate"))
-                ours, theirs = ([json.loads(line)["prediction"] for line in file.read_text().splitlines()] for file in files)
+                files = (
+                    args.work / "runs" / name / f"{who}-{seed}" / "predictions.jsonl" for who in ("ours", "generate")
+                )
+                ours, theirs = (
+                    [json.loads(line)["prediction"] for line in file.read_text().splitlines()] for file in files
+                )
                 print(f"{sum(a == b for a, b in zip(ours, theirs, strict=True))} of {len(ours)} answers are the same")
     rows = table(read_results(args.work))
     print(f"\nOn {hardware()}:\n\n| job | goal | ratio | seconds (peak GB) |\n| --- | --- | --- | --- |")

@@ -36,7 +36,13 @@ def tokenizer(corpus: Iterable[str], specials: list[str], frame: str = "$A", **n
     core.train_from_iterator(corpus, trainer)
     core.add_special_tokens(specials)
     core.post_processor = processors.TemplateProcessing(single=frame, special_tokens=[("<s>", 0), ("</s>", 2)])
-    names = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>", "mask_token": "<mask>"}
+    names = {
+        "bos_token": "<s>",
+        "pad_token": "<pad>",
+        "eos_token": "</s>",
+        "unk_token": "<unk>",
+        "mask_token": "<mask>",
+    }
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, **names | named)
 
 
@@ -92,7 +98,9 @@ def llava(corpus: Iterable[str], tiny: bool) -> tuple[Any, Any]:
         chat_template=turns("USER: {} ", "ASSISTANT: {} ", "<image>\n", "ASSISTANT:"),
     )
     vision["model_type"] = "clip_vision_model"
-    return hf.LlavaConfig(vision_config=vision, text_config=llama(words, tiny), image_token_id=words.image_token_id), processor
+    return hf.LlavaConfig(
+        vision_config=vision, text_config=llama(words, tiny), image_token_id=words.image_token_id
+    ), processor
 
 
 def qwen2_vl(corpus: Iterable[str], tiny: bool) -> tuple[Any, Any]:
@@ -141,7 +149,11 @@ def florence2(corpus: Iterable[str], tiny: bool) -> tuple[Any, Any]:
         **dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), 0.1),
     }
     for half in ("encoder", "decoder"):
-        text |= {f"{half}_layers": depth, f"{half}_attention_heads": heads, f"{half}_ffn_dim": (2 if tiny else 4) * width}
+        text |= {
+            f"{half}_layers": depth,
+            f"{half}_attention_heads": heads,
+            f"{half}_ffn_dim": (2 if tiny else 4) * width,
+        }
     vision: dict[str, Any] = {"projection_dim": width}
     if tiny:
         vision |= {"embed_dim": [8, 8, 16, 16], "depths": [1] * 4, "num_heads": [2] * 4, "num_groups": [2] * 4}

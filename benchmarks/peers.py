@@ -21,7 +21,9 @@ Job = SimpleNamespace
 
 def rows(job: Job, split: str) -> list[dict[str, str]]:
     lines = map(json.loads, Path(job.data, f"{split}.jsonl").read_text().splitlines())
-    return [{"image": str(Path(job.data, r["image"])), "question": r["question"], "answer": r["answers"][0]} for r in lines]
+    return [
+        {"image": str(Path(job.data, r["image"])), "question": r["question"], "answer": r["answers"][0]} for r in lines
+    ]
 
 
 def load(job: Job) -> tuple[Any, Any]:
@@ -77,7 +79,9 @@ def user_turn(row: dict[str, str]) -> list[dict[str, Any]]:
 def prompts(processor: Any, batch: list[dict[str, str]], answers: bool, **options: Any) -> Any:
     images = [Image.open(row["image"]).convert("RGB") for row in batch]
     if not processor.chat_template:  # Florence-2
-        return processor(text=["<VQA>" + row["question"] for row in batch], images=images, padding=True, return_tensors="pt")
+        return processor(
+            text=["<VQA>" + row["question"] for row in batch], images=images, padding=True, return_tensors="pt"
+        )
     texts = [
         processor.apply_chat_template(user_turn(row), add_generation_prompt=True)
         + f" {row['answer']}<end_of_utterance>" * answers
@@ -106,7 +110,9 @@ def plain(job: Job) -> None:
 
     def loader(split: str, size: int) -> Any:
         options = {"shuffle": split == "train", "num_workers": job.workers, "pin_memory": CUDA}
-        return torch.utils.data.DataLoader(rows(job, split), size, collate_fn=lambda b: collate(processor, b), **options)  # type: ignore[arg-type]
+        return torch.utils.data.DataLoader(
+            rows(job, split), size, collate_fn=lambda b: collate(processor, b), **options
+        )  # type: ignore[arg-type]
 
     def loss(batch: dict[str, torch.Tensor]) -> torch.Tensor:
         with torch.autocast(DEVICE, torch.bfloat16):
@@ -211,9 +217,18 @@ def swift(job: Job) -> None:
     for split in ("train", "validation"):
         with Path(job.output, f"{split}.jsonl").open("w") as file:
             for row in rows(job, split):
-                messages = [{"role": "user", "content": "<image>" + row["question"]}, {"role": "assistant", "content": row["answer"]}]
+                messages = [
+                    {"role": "user", "content": "<image>" + row["question"]},
+                    {"role": "assistant", "content": row["answer"]},
+                ]
                 print(json.dumps({"messages": messages, "images": [row["image"]]}), file=file)
-    lora = {"target_regex": LORA_TARGETS, "lora_rank": 8, "lora_alpha": 8, "use_rslora": True, "init_weights": "gaussian"}
+    lora = {
+        "target_regex": LORA_TARGETS,
+        "lora_rank": 8,
+        "lora_alpha": 8,
+        "use_rslora": True,
+        "init_weights": "gaussian",
+    }
     sft_main(
         SftArguments(
             **arguments(job) | {"report_to": ["none"]},
@@ -243,7 +258,9 @@ def generate(job: Job) -> None:
         output = model.generate(**inputs.to(torch.bfloat16), max_new_tokens=128, do_sample=False)
         answers += processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     Path(job.output).mkdir(parents=True, exist_ok=True)
-    Path(job.output, "predictions.jsonl").write_text("".join(json.dumps({"prediction": a.strip()}) + "\n" for a in answers))
+    Path(job.output, "predictions.jsonl").write_text(
+        "".join(json.dumps({"prediction": a.strip()}) + "\n" for a in answers)
+    )
 
 
 if __name__ == "__main__":

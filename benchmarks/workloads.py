@@ -32,7 +32,9 @@ WORKLOADS = {
     "lora-3": Workload("SmolVLM-256M, LoRA, 3 epochs", 8, 32, epochs=3),
     "full": Workload("SmolVLM-256M, full fine-tune", 3, 16, lora=False),
     "florence-lora": Workload("Florence-2 base geometry, LoRA, 3 epochs", 4, 6, epochs=3, family="florence2", batch=4),
-    "florence-full": Workload("Florence-2 base geometry, full fine-tune", 2, 8, family="florence2", lora=False, batch=2),
+    "florence-full": Workload(
+        "Florence-2 base geometry, full fine-tune", 2, 8, family="florence2", lora=False, batch=2
+    ),
     "unshared": Workload("One question per image, mixed sizes", 2, 24, image_size=1024, questions=1, mixed_sizes=True),
     "evaluate": Workload("evaluate.py against batched generate", 3, 240, evaluation=True),
     "tiles-1024": Workload("Tiled pages at 1024 pixels", 2, 6, image_size=1024),

@@ -28,6 +28,8 @@ def attach(net: nn.Module, config: peft.LoraConfig) -> None:
         if isinstance(module, LoraLayer):
             module.cast_input_dtype_enabled = False  # autocast would only cast the input back
             module.lora_dropout["default"] = cpu.Dropout(config.lora_dropout)
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # validation would repack 4-bit weights for inference only
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
         if name.endswith(tuple(config.modules_to_save or ())):
             module.requires_grad_(True)
     for parameter in net.parameters():

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import warnings
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,13 @@ def setup(speaks: bool = True, file: Path | None = None) -> None:
     """Send `log` to the terminal and to `file`. Only one rank speaks."""
     import transformers
 
+    tqdm.set_lock(threading.RLock())  # its default is a semaphore between processes, which an exiting rank would leak
     transformers.logging.set_verbosity_error()  # weights that fail to load are refused by us, in weights.py
     transformers.logging.disable_progress_bar()
     for library in ("huggingface_hub", "bitsandbytes", "kernels"):
         logging.getLogger(library).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch|transformers|peft")
+    warnings.filterwarnings("ignore", "Grad strides do not match")  # Florence-2's depthwise kernels; they are tiny
     for handler in log.handlers:
         handler.close()
     log.handlers = [AboveTheBar() if speaks else logging.NullHandler()]

@@ -31,17 +31,22 @@ class Rows:
     numbers: np.ndarray | None = None  # of each row, as an editor shows it
     json_lines: bool = False  # one column of JSON texts, which may differ in their keys and types
 
+    @property
+    def arrow(self) -> pa.Table:
+        """`datasets` wraps it in order to pickle it as a list of files, but slicing the wrapper is slow."""
+        return getattr(self.table, "table", self.table)
+
     def __len__(self) -> int:
         return int(self.table.num_rows)
 
     def __getitem__(self, row: int) -> Any:
-        return self.decode(self.raw(self.table.slice(row, 1))[0])
+        return self.decode(self.raw(self.arrow.slice(row, 1))[0])
 
     def __iter__(self) -> Iterator[Any]:
         """Rows for `decode`, which is apart so that one bad row doesn't end the iteration."""
         step = 64 if self.image_column else 8192
         for start in range(0, len(self), step):
-            yield from self.raw(self.table.slice(start, step))
+            yield from self.raw(self.arrow.slice(start, step))
 
     def raw(self, part: pa.Table) -> list[Any]:
         return part.column(0).to_pylist() if self.json_lines else part.to_pylist()
@@ -150,7 +155,7 @@ def read_csv(path: Path, known: set[str]) -> Rows:
         top = [file.readline() for _ in range(HEADER_WITHIN)]
         # The separator is the one that splits the header into known names. Values can't mislead that.
         found = {
-            separator: header_row([next(csv.reader([line], delimiter=separator), []) for line in top], known)
+            separator: header_row([[cell.strip('" \r\n') for cell in line.split(separator)] for line in top], known)
             for separator in ",\t;|"
         }
         separator = max(found, key=lambda separator: found[separator][0])

@@ -15,7 +15,7 @@ import yaml
 from vlm_ddp.errors import UserError, first_line
 
 DEFAULT_MODEL = "florence-community/Florence-2-large-ft"
-FULL_LR, LORA_LR = 1e-6, 2e-4  # docs/performance.md has the sweep behind the second
+FULL_LR, LORA_LR = 1e-6, 3e-4  # docs/performance.md has the sweep behind the second
 SWITCH = argparse.BooleanOptionalAction
 
 

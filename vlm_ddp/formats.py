@@ -128,7 +128,8 @@ def refuse_unclaimed_image(row: Row) -> None:
 
 def from_cell(role: str, column: str, value: str) -> Any:
     """A sheet has no lists, so they come as JSON. A single 'answer' is always text."""
-    if value.startswith("[") and (role in ("image", "messages", "texts") or plain(column) in ("answers", "captions")):
+    listed = role in ("image", "messages", "texts") or plain(column) in ("answers", "captions")
+    if value.startswith("[") and (listed or re.match(r'\[\s*\{\s*"(role|content)"', value)):
         try:
             return json.loads(value, parse_float=str, parse_int=str)
         except ValueError:

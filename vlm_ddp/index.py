@@ -66,7 +66,7 @@ class Source:
         """Parse every row once. Examples with the same images form a group."""
         rows, by_page = self.rows, set(PAGE_ID) <= set(self.rows.table.column_names)
         if by_page:  # the page's id stands in for its bytes, which are then never read
-            rows = Rows(rows.table.slice(0).drop_columns("image"))
+            rows = Rows(rows.arrow.drop_columns("image"))
         file_size = lru_cache(2**16)(size_on_disk)
         entries, sizes, hasher = array("I"), array("q"), xxhash.xxh3_64()
         groups: dict[Any, int] = {}

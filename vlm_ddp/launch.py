@@ -161,6 +161,7 @@ def as_rank(local_rank: int, work: Callable[[Place, Any], int], handover: Handov
         with stopping.on_request():
             status = work(place, job)
     except Exception as error:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # the loader's handler would raise again in here
         status, message = explain(error, "" if alone else f"rank {place.rank}: ")
         if alone or under_torchrun() or not handover.folder:
             print(message, file=sys.stderr)

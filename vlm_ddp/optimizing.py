@@ -72,3 +72,10 @@ def gradient_statistics(parameters: list[Any]) -> dict[str, float]:
     zeros = [(sharding.local(gradient) == 0).sum(dtype=torch.float64) for gradient in gradients]
     norm = sharding.norm([parameter.detach() for parameter in parameters])
     return {"param_norm": norm.item(), "zero_grads": round(sharding.total(gradients, zeros).item())}
+
+
+def gigabytes_held(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, float]:
+    """By this rank."""
+    state = [tensor for entry in local_optimizer(optimizer).state.values() for tensor in entry.values()]
+    held = {"weights_gb": list(model.parameters()), "optimizer_gb": state}
+    return {name: sum(sharding.local(tensor).nbytes for tensor in tensors) / 1e9 for name, tensors in held.items()}

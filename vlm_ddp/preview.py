@@ -40,7 +40,7 @@ def spread(values: Any) -> str:
 
 
 def section(name: str, examples: Examples, prompter: Prompter) -> dict[str, Any]:
-    sample = splits.subset(examples, MEASURED_IMAGES * 50)
+    sample = examples.select(splits.drawn_order(examples))
     groups = itertools.groupby(range(len(sample)), key=lambda number: sample.groups[number])
     measured: list[tuple[int, list[tuple[str, Tokens]]]] = []
     for _, members in console.progress(itertools.islice(groups, MEASURED_IMAGES), desc="Measuring", unit="image"):

@@ -114,7 +114,7 @@ class Meter:
         (questions, seconds), self.at_last_row = self.at_last_row, (self.questions, self.seconds)
         return (self.questions - questions) / (self.at_last_row[1] - seconds)
 
-    def summary(self, peak_bytes: int) -> dict[str, float]:
+    def summary(self) -> dict[str, float]:
         seconds = self.seconds
         return {
             "steps": self.steps,
@@ -122,5 +122,4 @@ class Meter:
             "questions_per_second": self.questions / seconds,
             "tokens_per_second": self.tokens / seconds,
             "data_wait_seconds": self.waiting,
-            "peak_memory_gb": peak_bytes / 1e9,
         }

@@ -19,9 +19,13 @@ def draw(units: np.ndarray, salt: str) -> np.ndarray:
     return np.random.default_rng(zlib.crc32(salt.encode())).random(int(units.max(initial=0)) + 1)[units]
 
 
+def drawn_order(examples: Examples) -> np.ndarray:
+    return np.argsort(draw(examples.groups, "subset"), kind="stable")
+
+
 def subset(examples: Examples, limit: int | None) -> Examples:
-    """At most `limit` examples, image after image."""
-    return examples.select(np.argsort(draw(examples.groups, "subset"), kind="stable")[:limit])
+    """At most `limit` examples, drawn image after image, in the order of their files."""
+    return examples.select(np.sort(drawn_order(examples)[:limit]))
 
 
 def make(whole: Examples, options: Options, default_ratios: Sequence[float]) -> dict[str, Examples]:

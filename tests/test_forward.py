@@ -1,0 +1,201 @@
+"""Every shortcut gives the loss, gradients and answers of plain `transformers`, run one question at a time."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import FAMILIES, MAIN_FAMILIES, Parts, assert_equals_plain, plain_inputs, write_rows
+from torch.utils.flop_counter import FlopCounterMode
+
+from vlm_ddp import attention, cpu, memory, packing
+
+
+@pytest.mark.parametrize("more", [(), ("--use-lora",)], ids=["full", "lora"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loss_and_gradients_equal_the_plain_ones(tiny, docs, family, more):
+    assert_equals_plain(Parts(tiny(family), docs, *more))
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        ("--pack-tokens", 100),
+        ("--pack-images", 2),
+        ("--attention", "eager"),
+        ("--freeze", "vision"),
+        ("--dora",),
+        ("--use-lora", "--lora-targets", "vision", "language", "lm_head", "--unfreeze", "projector"),
+    ],
+    ids=lambda more: " ".join(map(str, more)),
+)
+@pytest.mark.parametrize("family", ["florence2", "qwen2_vl"])
+def test_no_option_changes_the_result(tiny, docs, family, more):
+    assert_equals_plain(Parts(tiny(family), docs, *more))
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2_vl"])
+def test_conversations_several_images_and_text_alone_equal_the_plain_ones(tiny, docs, tmp_path, family):
+    def chat(*texts, images=(), system=None):
+        messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+        return {"messages": messages, "images": [str(docs / f"images/{n}.png") for n in images], "system": system}
+
+    rows = [
+        chat("<image>Who sent it?", "Amber Works", "And when?", "1/2/2018", images=[0], system="Be brief."),
+        chat("<image>Who sent it?", "Birch", images=[0]),
+        chat("Is<image>like<image>at all?", "no", images=[0, 1]),
+        chat("<image>First?", "x", "<image>Second?", "y", images=[2, 1]),
+        chat("What is two and two?", "4"),
+    ]
+    assert_equals_plain(Parts(tiny(family), write_rows(tmp_path / "chats.jsonl", rows)))
+
+
+def test_florence_labels_are_shifted_once(tiny, docs):
+    parts = Parts(tiny("florence2"), docs)
+    inputs = plain_inputs(parts.prompter.processor, parts.examples.example(0))
+    labels = inputs.pop("labels")
+    ours = parts.model(parts.share([0]).batches[0])
+    parts.model.net.set_attn_implementation("sdpa")
+    logits = parts.model.net(**inputs, decoder_input_ids=torch.cat([torch.tensor([[2]]), labels[:, :-1]], 1)).logits
+    by_hand = -sum(logits[0, n].log_softmax(-1)[label] for n, label in enumerate(labels[0]))
+    torch.testing.assert_close(ours, by_hand)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_tower_sees_each_image_once_and_no_padding_tile(tiny, docs, family):
+    parts, seen = Parts(tiny(family), docs), []
+    parts.model.part("vision").register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    (batch,) = parts.share().batches
+    parts.model(batch)
+    alone = [parts.prompter.page(parts.examples.example(n).images[0].open()).pixels for n in parts.examples.firsts()]
+    assert len(batch.numbers) == 13 and len(alone) == 5
+    assert seen == [sum(map(len, alone))]
+
+
+def test_a_row_holds_each_prefix_once_and_logits_come_only_at_answers(tiny, docs):
+    parts, rows = Parts(tiny("smolvlm"), docs), []
+    parts.model.net.lm_head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    share = parts.share()
+    parts.model(batch := share.batches[0])
+    features = batch.inputs.ids[batch.inputs.ids < 0]
+    assert (
+        len(features)
+        == len(features.unique())
+        == sum(page.tokens.count(parts.prompter.image_token) for page in batch.pages)
+    )
+    assert len(batch.inputs.ids) < share.tokens * 0.6
+    assert rows == [share.answer_tokens]
+
+
+def test_passes_respect_the_bounds_on_tokens_and_images(tiny, docs):
+    by_tokens = Parts(tiny("smolvlm"), docs, "--pack-tokens", 120).share().batches
+    assert len(by_tokens) > 1 and max(len(batch.inputs.ids) for batch in by_tokens) <= 120
+    assert [len(batch.pages) for batch in Parts(tiny("smolvlm"), docs, "--pack-images", 2).share().batches] == [2, 2, 1]
+
+
+def test_attention_grows_with_the_number_of_groups_and_not_its_square(tiny, tmp_path):
+    rows = [{"question": f"{n} " * 20, "answer": "x"} for n in range(100, 196)]
+    parts = Parts(tiny("smolvlm"), write_rows(tmp_path / "text.jsonl", rows), "--attention", "eager", "--use-lora")
+
+    def flops(count):
+        with FlopCounterMode(display=False) as counter:
+            parts.model(parts.share(range(count)).batches[0])
+        return counter.get_flop_counts()["Global"][torch.ops.aten.bmm]
+
+    assert flops(96) < 9 * flops(12)
+
+
+@pytest.mark.parametrize("family", MAIN_FAMILIES)
+def test_a_chunked_loss_and_checkpointed_activations_change_nothing_even_with_dropout(tiny, docs, family, monkeypatch):
+    parts = Parts(
+        tiny(family),
+        docs,
+        "--use-lora",
+        "--lora-targets",
+        "vision",
+        "language",
+        "--dropout",
+        0.1,
+        "--lora-dropout",
+        0.2,
+    )
+
+    def measure():
+        torch.manual_seed(1)
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.nbytes) or t, lambda t: t):
+            return parts.loss_and_gradients(), sum(kept)
+
+    before, large = measure()
+    monkeypatch.setattr(memory, "LOGITS_AT_ONCE", 5 * parts.model.net.lm_head.out_features)
+    memory.checkpoint_activations(parts.model)
+    after, small = measure()
+    torch.testing.assert_close(after, before, atol=1e-6, rtol=1e-5)
+    assert small < large / 3
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_answers_equal_those_of_plain_generate(tiny, docs, family):
+    parts = Parts(tiny(family), docs, generate=True)
+    net, (batch,) = parts.model.eval().net, parts.share().batches
+    with torch.no_grad():  # larger weights, so that answers differ between questions
+        for parameter in parts.model.part("language").parameters():
+            parameter *= 4 if parameter.ndim > 1 else 1
+    endless = parts.model.answer(batch, set(), 8)[1]
+    stop = {endless[0][1], endless[5][4], *parts.prompter.stop}  # so that they end at different times
+    ours = parts.model.answer(batch, stop, 8)[1]
+    assert len(set(map(len, ours))) > 1 and len(set(map(tuple, ours))) > 3
+    net.set_attn_implementation("sdpa")
+    for number, answer in zip(batch.numbers, ours, strict=True):
+        inputs = plain_inputs(parts.prompter.processor, parts.examples.example(number), answered=False)
+        options = {"max_new_tokens": 8, "do_sample": False, "eos_token_id": list(stop), "forced_eos_token_id": None}
+        if family == "florence2":
+            plain = net.generate(**inputs, **options, decoder_input_ids=torch.tensor([[2, 0]]), suppress_tokens=[0])[
+                0, 2:
+            ]
+        else:
+            plain = net.generate(**inputs, **options)[0, inputs["input_ids"].shape[1] :]
+        assert answer == plain.tolist()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("more", [(), ("--use-lora",), ("--freeze", "language")], ids=["full", "lora", "frozen"])
+def test_bf16_stays_close_to_float32_and_trains_float32_weights(tiny, docs, family, more):
+    exact, _ = Parts(tiny(family), docs, *more).loss_and_gradients()
+    parts = Parts(tiny(family), docs, *more, dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss, gradients = parts.loss_and_gradients()
+    assert abs(loss - exact) < 0.03
+    assert {gradient.dtype for gradient in gradients.values()} == {torch.float32}
+
+
+def test_attention_by_head_equals_sdpa():
+    q, k, v = torch.randn(3, 2, 2, 520, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    visible = packing.sees(torch.arange(520), torch.full((520,), 520))
+    for mask in (None, visible, torch.stack([visible[300], visible[500]])[:, None, None]):
+        mask = None if mask is None else attention.additive(mask, torch.bfloat16)
+        expected = F.scaled_dot_product_attention(q, k, v, mask)
+        torch.testing.assert_close(attention.auto(q, k, v, mask, 0.0, 0.25), expected, atol=0.03, rtol=0.02)
+
+
+def test_fast_dropout_drops_at_its_rate_keeps_the_mean_and_follows_the_seed():
+    values = torch.ones(400, 501, requires_grad=True)
+    torch.manual_seed(0)
+    dropped = cpu.dropout(values, 0.1)
+    dropped.sum().backward()
+    assert (dropped == 0).float().mean().item() == pytest.approx(0.1, abs=0.003)
+    assert dropped.mean().item() == pytest.approx(1, abs=0.004)
+    assert torch.equal(values.grad, dropped)
+    assert not torch.equal(cpu.dropout(values, 0.1), dropped)
+    torch.manual_seed(0)
+    assert torch.equal(cpu.dropout(values, 0.1), dropped)
+
+
+def test_bart_drops_the_same_tensors_with_the_fast_dropout_as_without(tiny, docs, monkeypatch):
+    def halve(values, p=0.5, training=True, **_):
+        return values * (1 - p * training) + p * training  # stands in for the random mask, and shows where it acts
+
+    monkeypatch.setattr(F, "dropout", halve)
+    monkeypatch.setattr(cpu, "dropout", halve)
+    flags = ("--dropout", 0.3, "--attention", "eager", "--freeze", "vision")
+    hooked = Parts(tiny("florence2"), docs, *flags).loss_and_gradients()
+    monkeypatch.setattr(cpu, "use_in_bart", lambda layer: None)
+    torch.testing.assert_close(hooked, Parts(tiny("florence2"), docs, *flags).loss_and_gradients())

@@ -1,0 +1,125 @@
+from collections import Counter
+
+import numpy as np
+import support  # noqa: F401
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from data import GroupedSampler
+from vlm_ddp import packing, splits
+from vlm_ddp.index import ENTRY, Examples
+from vlm_ddp.prompts import Page, Tokens
+
+GROUPS = st.lists(st.integers(0, 12), min_size=1, max_size=60)
+
+
+def examples(groups, streams=0, quotas=(None,)):
+    index = np.zeros(len(groups), ENTRY)
+    index["group"], index["images"], index["stream"] = groups, 1, streams
+    return Examples([], index, quotas)
+
+
+def steps(dataset, global_batch, ranks, per_image=4, seed=0, epoch=0, offset=0):
+    samplers = [GroupedSampler(dataset, global_batch, 3, ranks, rank, seed, per_image) for rank in range(ranks)]
+    for sampler in samplers:
+        sampler.set_epoch(epoch, offset)
+    return [np.concatenate([share for share, _ in shares]).tolist() for shares in zip(*samplers, strict=True)]
+
+
+@given(GROUPS, st.integers(1, 9), st.integers(1, 5), st.sampled_from([None, 1, 2, 4]))
+def test_every_example_comes_once_and_ranks_only_divide_a_batch(groups, global_batch, ranks, per_image):
+    batches = steps(examples(groups), global_batch, ranks, per_image)
+    assert batches == steps(examples(groups), global_batch, 1, per_image)
+    assert sorted(n for batch in batches for n in batch) == list(range(len(groups)))
+    assert all(len(batch) == global_batch for batch in batches[:-1])
+
+
+@given(GROUPS, st.integers(1, 9), st.integers(0, 59))
+def test_the_order_depends_neither_on_the_batch_size_nor_on_where_it_is_entered(groups, global_batch, offset):
+    (whole,) = steps(examples(groups), 100, 1)
+    offset %= len(groups)
+    assert [n for batch in steps(examples(groups), global_batch, 2, offset=offset) for n in batch] == whole[offset:]
+
+
+@given(GROUPS, st.integers(1, 6))
+def test_an_images_questions_come_in_as_few_runs_as_allowed(groups, per_image):
+    order = np.array(groups)[steps(examples(groups), 100, 1, per_image)[0]]
+    runs = Counter(order[np.append(True, np.diff(order) != 0)].tolist())
+    assert all(runs[group] <= -(-count // per_image) for group, count in Counter(groups).items())
+
+
+def test_each_epoch_and_each_seed_has_its_own_order_and_one_question_per_image_is_a_plain_shuffle():
+    dataset = examples(np.arange(400) // 4)
+    orders = [steps(dataset, 400, 1, seed=seed, epoch=epoch)[0] for seed in (0, 1) for epoch in (0, 1)]
+    assert len(set(map(tuple, orders))) == 4
+    assert (np.diff(dataset.groups[steps(dataset, 400, 1, per_image=1)[0]]) == 0).mean() < 0.05
+
+
+def test_work_is_balanced_where_equal_counts_would_not_be():
+    dataset = examples([0, 1, 2, 3, 4, 5, *[6] * 6])
+    assert GroupedSampler(dataset, 12, 12, 2, 0).cuts(np.arange(12)).tolist() == [0, 4, 12]
+    assert GroupedSampler(examples(np.arange(12) // 3), 12, 6, 2, 0).cuts(np.arange(12)).tolist() == [0, 6, 12]
+
+
+@given(GROUPS, st.integers(1, 6), st.integers(1, 25))
+def test_an_image_is_marked_for_the_cache_exactly_when_it_comes_again(groups, global_batch, total_steps):
+    sampler, seen = GroupedSampler(examples(groups), global_batch, 3, 1, 0, 0, 2), []
+    for epoch in range(total_steps):
+        sampler.set_epoch(epoch, steps_left=total_steps - len(seen))
+        seen += [(np.array(groups)[share].tolist(), again.tolist()) for share, again in sampler]
+    assert len(seen) == total_steps
+    for step, (own, again) in enumerate(seen):
+        assert again == [any(group in later for later, _ in seen[step + 1 :]) for group in own]
+
+
+@given(st.integers(1, 30), st.integers(1, 30), st.integers(1, 4))
+def test_a_mixture_keeps_its_quotas_and_repeats_nothing_before_all_has_come(first, second, ranks):
+    dataset = examples(np.arange(17) // 2, streams=[0] * 10 + [1] * 7, quotas=[first, second])
+    counts = np.zeros(17, int)
+    for epoch in range(4):
+        batches = steps(dataset, 5, ranks, epoch=epoch)
+        assert batches == steps(dataset, 5, 1, epoch=epoch)
+        np.add.at(counts, [n for batch in batches for n in batch], 1)
+        assert (counts[:10].sum(), counts[10:].sum()) == (first * (epoch + 1), second * (epoch + 1))
+        assert np.ptp(counts[:10]) <= 1 and np.ptp(counts[10:]) <= 1
+
+
+@given(GROUPS, st.integers(1, 60))
+def test_subsets_and_splits_go_by_image(groups, limit):
+    subset = splits.subset(examples(groups), limit)
+    assert len(subset) == min(limit, len(groups))
+    assert sum(count < groups.count(group) for group, count in Counter(subset.groups.tolist()).items()) <= 1
+    assigned = splits.by_ratio(np.array(groups), (80, 10, 10))
+    assert len(set(zip(groups, assigned.tolist(), strict=True))) == len(set(groups))
+
+
+def test_ratios_are_met_and_a_subset_is_not_the_first_rows():
+    assert np.bincount(splits.by_ratio(np.arange(1000), (949, 50, 1))).tolist() == [949, 50, 1]
+    assert splits.subset(examples(np.arange(1000)), 50).groups.mean() > 300
+
+
+TEXT = st.lists(st.integers(1, 3), max_size=5)
+SEQUENCES = st.lists(st.tuples(TEXT, st.lists(st.integers(0, 2), max_size=2), TEXT, TEXT), min_size=1, max_size=12)
+
+
+@given(SEQUENCES)
+def test_each_packed_token_sees_exactly_its_own_sequence(shapes):
+    image, pages = 9, [Page(str(n), [8, *[9] * (1 + 70 * n), 8], []) for n in range(3)]
+    sequences = []
+    for before, shown, question, answer in shapes:
+        prompt = [7, *before, *(token for n in shown for token in pages[n].tokens), *question]
+        ids = np.array([*prompt, *answer, 5])
+        sequences.append(Tokens(ids, np.arange(len(ids)) >= len(prompt), [pages[n] for n in shown]))
+    row = packing.pack(sequences, image)
+    visible = torch.block_diag(*packing.block_masks(row))
+    expected = [
+        (ids[:at].tolist(), ids[at])
+        for ids, sequence in zip(packing.number_features(sequences, image), sequences, strict=True)
+        for at in np.flatnonzero(sequence.trains)
+    ]
+    assert [
+        (row.ids[visible[at]].tolist(), target) for at, target in zip(row.answer_at, row.targets, strict=True)
+    ] == expected
+    assert torch.equal(visible.sum(1) - 1, row.positions)
+    assert torch.equal(visible, packing.sees(torch.arange(len(row.ids)), row.ends))

@@ -1,0 +1,175 @@
+"""Signals, deaths, bad numbers and full disks, with the real command and real processes."""
+
+import os
+import resource
+import shlex
+import shutil
+import signal
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+import torch
+from support import argv, assert_same_weights, metrics, read_rows, saved_weights, script, train
+
+import models
+from vlm_ddp import checkpoints
+from vlm_ddp.progress import Progress
+
+
+@contextmanager
+def running(tiny, docs, output, *more, named=True):
+    """Two ranks with a loader worker each, in an epoch that is too long to end."""
+    (mixture := output.parent / "long.yaml").write_text(f"sources: [{{dataset: {docs}, size: 100000}}]")
+    words = argv(tiny("smolvlm"), mixture, output, "--nproc", 2, "--num-workers", 1, "--no-validation", *more)
+    if not named:
+        del words[(at := words.index("--run-name")) : at + 2]
+    process, family = script("train_ddp.py", *words, start_new_session=True), []
+    try:
+        deadline = time.time() + 120
+        while not any(file.read_text().count("\n") > 3 for file in output.parent.glob("*/metrics.jsonl")):
+            assert process.poll() is None, process.communicate()[0]
+            assert time.time() < deadline
+            time.sleep(0.1)
+        family = psutil.Process(process.pid).children(recursive=True)
+        ranks = [child for child in family if child.children()]
+        yield process, sorted(ranks, key=lambda rank: rank.pid)
+        deadline = time.time() + 30
+        while any(alive(child) for child in family):
+            assert time.time() < deadline, "a process stayed behind"
+            time.sleep(0.1)
+    finally:
+        process.kill()
+        for child in family:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+
+
+def alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [lambda pid: os.kill(pid, signal.SIGTERM), lambda pid: os.killpg(pid, signal.SIGINT)],
+    ids=["SIGTERM", "Ctrl-C"],
+)
+def test_a_signal_makes_all_ranks_save_and_the_printed_command_resumes(tiny, docs, tmp_path, ask):
+    with running(tiny, docs, tmp_path / "unnamed", named=False) as (process, _):
+        ask(process.pid)
+        output = process.communicate(timeout=30)[0]
+    assert process.returncode == 75 and "Traceback" not in output, output
+    (folder,) = (path for path in tmp_path.iterdir() if path.is_dir())
+    step = metrics(folder)[-1]["step"]
+    assert checkpoints.newest(folder).name == f"step_{step}"
+    command = shlex.split(output.splitlines()[-1])
+    assert command[-2:] == ["--run-name", folder.name]
+    import train_ddp
+
+    assert train_ddp.main([*command[2:], "--nproc", "1", "--max-steps", str(step + 1)]) == 0
+    assert [row["step"] for row in metrics(folder)] == list(range(step + 2))
+
+
+@pytest.mark.parametrize(
+    ("victim", "cause"), [("rank", "rank 1 was killed by SIGKILL"), ("worker", "DataLoader worker"), ("parent", None)]
+)
+def test_when_one_process_dies_all_end_with_the_cause_on_top(tiny, docs, tmp_path, capsys, victim, cause):
+    with running(tiny, docs, tmp_path / "run") as (process, ranks):
+        if victim == "parent":
+            train(tiny("smolvlm"), docs, tmp_path / "run", status=2)
+            assert "another run is using" in capsys.readouterr().err
+        {"rank": ranks[1], "worker": ranks[1].children()[0], "parent": process}[victim].kill()
+        output = process.communicate(timeout=30)[0]
+    if cause:
+        (error,) = (line for line in output.splitlines() if "error: " in line)
+        assert process.returncode == 1 and cause in error, output
+
+
+def test_exit_after_minutes_stops_with_a_checkpoint(tiny, docs, tmp_path):
+    folder = train(
+        tiny("smolvlm"), docs, tmp_path / "run", "--exit-after-minutes", 0.03, "--max-steps", 10**6, status=75
+    )
+    assert checkpoints.read_state(checkpoints.newest(folder))["progress"]["step"] >= metrics(folder)[-1]["step"] > 0
+
+
+@pytest.mark.parametrize("more", [(), ("--parallel", "zero"), ("--parallel", "fsdp")], ids=str)
+@pytest.mark.parametrize("poison", ["loss", "gradient"])
+def test_what_is_not_finite_reaches_neither_weights_nor_checkpoints(
+    tiny, docs, tmp_path, monkeypatch, capsys, poison, more
+):
+    seen, forward = [], models.VisionLanguageModel.forward
+
+    def poisoned(self, batch):
+        seen.append(self.net.lm_head.weight.detach().clone())
+        loss = forward(self, batch)
+        if len(seen) == 3 and poison == "gradient":
+            loss.register_hook(lambda gradient: gradient * torch.nan)
+        return loss + (torch.inf if len(seen) == 3 and poison == "loss" else 0)
+
+    monkeypatch.setattr(models.VisionLanguageModel, "forward", poisoned)
+    folder = train(tiny("smolvlm"), docs, tmp_path / "run", "--save-steps", 2, "--log-steps", 9, *more, status=1)
+    assert "of step 3 is not finite" in capsys.readouterr().err
+    assert torch.equal(seen[3], seen[2]) and not torch.equal(seen[2], seen[1])
+    assert checkpoints.newest(folder).name == "step_2"
+    assert all(tensor.isfinite().all() for tensor in saved_weights(folder / "step_2").values())
+
+
+def test_a_write_that_fails_leaves_earlier_checkpoints_whole(tiny, docs, tmp_path, monkeypatch, capsys):
+    whole, advance = train(tiny("smolvlm"), docs, tmp_path / "whole"), Progress.advance
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_the_disk(self, *args):
+        advance(self, *args)
+        if self.step == 3:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, before[1]))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Progress, "advance", fill_the_disk)
+        try:
+            folder = train(
+                tiny("smolvlm"), docs, tmp_path / "run", "--save-steps", 1, "--keep-checkpoints", 1, status=1
+            )
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert "Earlier checkpoints are whole" in capsys.readouterr().err
+    assert [path.name for path in folder.glob("step_*")] == ["step_2"] and not list(folder.glob(".draft*"))
+    assert_same_weights(train(tiny("smolvlm"), docs, folder) / "epoch_2", whole / "epoch_2")
+
+
+def test_running_out_of_memory_names_the_flags_that_help(tiny, docs, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(models.VisionLanguageModel, "forward", lambda *_: torch.empty(2**58))
+    train(tiny("smolvlm"), docs, tmp_path / "run", status=1)
+    message = capsys.readouterr().err
+    assert "out of memory" in message and "--batch-size" in message and "--activation-checkpointing" in message
+
+
+def test_an_image_that_goes_bad_mid_run_is_named_after_a_save_and_can_be_skipped(
+    tiny, docs, tmp_path, monkeypatch, capsys
+):
+    dataset, advance = shutil.copytree(docs, tmp_path / "docs"), Progress.advance
+
+    def damage(self, *args):
+        advance(self, *args)
+        if self.step == 4:
+            (dataset / "images/2.png").write_bytes(b"nothing")
+
+    monkeypatch.setattr(Progress, "advance", damage)
+    folder = train(tiny("smolvlm"), dataset, tmp_path / "run", status=2)
+    message = capsys.readouterr().err
+    assert "train.jsonl, row" in message and "2.png" in message
+    assert checkpoints.read_state(checkpoints.newest(folder))["progress"]["step"] == metrics(folder)[-1]["step"]
+    train(tiny("smolvlm"), dataset, folder, "--skip-bad-rows")
+    assert "1 bad rows were skipped" in capsys.readouterr().out and metrics(folder)[-1]["step"] == 8
+
+
+def test_trackers_that_fail_do_not_stop_training(tiny, docs, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "not/a:name")
+    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
+    folder = train(tiny("smolvlm"), docs, tmp_path / "run", "--report-to", "wandb", "tensorboard")
+    log = (folder / "train.log").read_text()
+    assert "wandb failed" in log and "tensorboard failed" in log
+    assert len(read_rows(folder / "metrics.jsonl")) == 9
