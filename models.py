@@ -236,9 +236,16 @@ class DecoderOnly(VisionLanguageModel):
         hidden = self.hidden_states(prompts, features, cache)[0, prompts.lasts]
         visible = packing.sees(prompts.lasts, prompts.ends)  # [open answers, tokens in the row]
         positions = prompts.positions[..., prompts.lasts]
+        crowd = len(hidden)
         while True:
             kept, tokens = yield hidden
-            visible = torch.cat([visible[kept], torch.eye(len(kept), dtype=torch.bool, device=kept.device)], dim=1)
+            visible = visible[kept]
+            if len(kept) <= crowd // 2:  # a few long answers shouldn't keep reading the pages of all the others
+                crowd, needed = len(kept), visible.any(0).nonzero()[:, 0]
+                visible = visible[:, needed]
+                for layer in cache.layers:
+                    layer.keys, layer.values = layer.keys[:, :, needed], layer.values[:, :, needed]
+            visible = torch.cat([visible, torch.eye(len(kept), dtype=torch.bool, device=kept.device)], dim=1)
             positions = positions[..., kept] + 1
             hidden = self.run(self.embed(tokens, None), positions, [visible], cache)[0]
 

@@ -30,7 +30,7 @@ class Workload:
 WORKLOADS = {
     "lora-1": Workload("SmolVLM-256M, LoRA, 1 epoch", 5, 32),
     "lora-3": Workload("SmolVLM-256M, LoRA, 3 epochs", 8, 32, epochs=3),
-    "full": Workload("SmolVLM-256M, full fine-tune", 3, 16, lora=False),
+    "full": Workload("SmolVLM-256M, full fine-tune", 3, 12, lora=False),
     "florence-lora": Workload("Florence-2 base geometry, LoRA, 3 epochs", 4, 6, epochs=3, family="florence2", batch=4),
     "florence-full": Workload(
         "Florence-2 base geometry, full fine-tune", 2, 8, family="florence2", lora=False, batch=2

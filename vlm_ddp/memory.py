@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-LOGITS_AT_ONCE = 2**26  # 256 MB in float32
+LOGITS_AT_ONCE = 2**25  # 128 MB in float32
 
 
 def summed_cross_entropy(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
