@@ -103,7 +103,7 @@ class Splits:
                 generic = path.is_file() and path.stem.lower() in (*splits.NAMES, "val", "metadata")
                 self.name = (path.resolve().parent if generic else path.resolve()).stem
         elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.kind) and not sources.looks_local(self.kind):
-            self.own = hub.splits(self.kind, self.configs[0] if self.configs else None)
+            self.own = list(sources.hub_splits(self.kind, self.configs[0] if self.configs else None))
         else:
             raise UserError(
                 f"the dataset {dataset} is not a file or folder here, a Hub id, or docvqa, cauldron, vqainstruct or demo"
@@ -126,6 +126,8 @@ class Splits:
         asked = self.options.split_ratios or self.options.split_by
         if asked and "validation" in self.own and self.kind not in ("cauldron", "vqainstruct"):
             raise UserError(f"{self.name} has its own validation split; drop --split-ratios and --split-by")
+        if "test" in self.own and "validation" not in self.own and (self.options.split_ratios or DEFAULT_RATIOS)[2]:
+            raise UserError(f"{self.name} has its own test split; give --split-ratios two shares, such as 95,5")
         if split in splits.NAMES and "validation" not in self.own and whole in self.own and (hold_out or asked):
             if split == "train" or split not in self.own:
                 self.made = self.made or splits.make(self.read(whole), self.options, DEFAULT_RATIOS)
@@ -354,6 +356,7 @@ def make_loader(collator: Collator, sampler: GroupedSampler, device: torch.devic
         sampler=sampler,
         batch_size=None,  # the sampler yields whole shares
         num_workers=workers,
+        prefetch_factor=(1 if workers > 1 else 2) if workers else None,  # a share of tiled pages can be gigabytes
         pin_memory=device.type == "cuda",
         worker_init_fn=stopping.follow_parent,
         multiprocessing_context="fork" if workers and sys.platform == "linux" else None,

@@ -30,6 +30,7 @@ from vlm_ddp import (
     documents,
     flags,
     launch,
+    mixture,
     report,
     sharding,
     sources,
@@ -97,9 +98,10 @@ def score(
     `again` says whether these images will be scored once more, and so are worth caching.
     """
     examples, prompter, args = collator.examples, collator.prompter, collator.args
-    sampler = data.GroupedSampler(
-        examples, collator.batch_size * ranks.data_ranks, collator.batch_size, ranks.data_ranks, ranks.data_rank
-    )
+    # Loader workers hold whole shares as pixels, so a share gets no more images than fit one pass.
+    images = max(1, min(args.pack_images, args.pack_tokens // len(prompter.largest_page.tokens)))
+    size = min(collator.batch_size, images * len(examples) // len(examples.firsts()))
+    sampler = data.GroupedSampler(examples, size * ranks.data_ranks, size, ranks.data_ranks, ranks.data_rank)
     if not again:
         sampler.set_epoch(0, steps_left=len(sampler))
     limit = min(args.max_new_tokens, prompter.model_limit - 2)
@@ -159,6 +161,8 @@ def prepare(args: Namespace) -> Job:
     if args.image:
         listed = sources.read_lines(args.questions_file) if args.questions_file else ()
         examples = documents.ask(Path(args.image), [*args.question, *listed])
+    elif mixture.is_mixture(args.dataset):
+        raise UserError(f"{args.dataset} is a mixture; evaluate one of its datasets at a time")
     else:
         examples = data.Splits(args.dataset, sources.Options.of(args)).for_scoring(args.split)
     stored = weights.locate(args.model)

@@ -40,6 +40,11 @@ class VisionLanguageModel(nn.Module):
         self.cache: feature_cache.FeatureCache | None = None
         self.trained: set[str] = set()  # the parts with a weight that trains
 
+    @property
+    def needs_image(self) -> bool:
+        """Weights that only images reach are trained, so a pass without an image would leave DDP waiting."""
+        return bool(self.trained & {"vision", "projector"})
+
     def part(self, name: str) -> Any:
         return self.net.get_submodule(getattr(self.parts, name))
 
@@ -72,7 +77,7 @@ class VisionLanguageModel(nn.Module):
             features = self.tower(torch.cat([page.pixels for page in pages if page.pixels is not None]), pages)
         else:
             features = torch.cat([self.frozen_features(page) for page in pages])
-        if self.trained & {"vision", "projector"}:
+        if self.needs_image:
             features = self.part("projector")(features)
         return features.flatten(0, -2)
 
@@ -319,7 +324,7 @@ def load_for_inference(stored: weights.Stored, dtype: torch.dtype, kernel: str =
     if stored.base:
         model.lora = adapters.read_config(stored.folder)
         adapters.attach(net, model.lora)
-        adapters.restore(net, model.lora, stored.folder)
+        adapters.restore(net, stored.folder)
     return model.requires_grad_(False).eval()
 
 
@@ -350,7 +355,7 @@ def load_for_training(
         model.lora = adapters.read_config(stored.folder)
         model.lora.lora_dropout = args.lora_dropout
         adapters.attach(net, model.lora)
-        adapters.restore(net, model.lora, stored.folder)
+        adapters.restore(net, stored.folder)
     else:
         model.lora = trainable.lora_config(net, model.parts, args, model.unused())
         adapters.attach(net, model.lora)

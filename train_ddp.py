@@ -6,15 +6,15 @@
 
 The same command with the same --run-name resumes.
 """
-# This file reads in the order that it runs: `main` prepares the job and starts the ranks, and each rank runs `train`.
+# This file reads in the order that it runs. `main` prepares a job and starts the ranks. Each rank sets itself up in
+# `train`, and then goes round `loop`, whose heart is `train_step`.
 
-import json
 import os
 import time
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -24,21 +24,35 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch.nn.parallel import DistributedDataParallel as DDP
-from tqdm import tqdm
 
 import data
 import evaluate
 import models
-from vlm_ddp import check, checkpoints, console, flags, launch, memory, optimizing, preview, report, runs
-from vlm_ddp import sharding, splits, stopping, storage, trainable, upload, weights
+from vlm_ddp import (
+    check,
+    checkpoints,
+    console,
+    flags,
+    journal,
+    launch,
+    memory,
+    optimizing,
+    preview,
+    runs,
+    sharding,
+    splits,
+    stopping,
+    trainable,
+    upload,
+    weights,
+)
 from vlm_ddp.batch import Batch
 from vlm_ddp.console import log
-from vlm_ddp.errors import EXIT_STOPPED, UserError, one_line_errors
+from vlm_ddp.errors import EXIT_STOPPED, one_line_errors
 from vlm_ddp.index import Examples
 from vlm_ddp.progress import Losses, Meter
 from vlm_ddp.prompts import Prompter
 from vlm_ddp.ranks import Ranks
-from vlm_ddp.trackers import Trackers
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,27 +60,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = flags.parse_train(argv, __doc__)
         console.setup(speaks=launch.is_first())
         if args.preview:
-            prompter, train_set, val_sets = load_data(args, args.model)[1:]
-            preview.write(
-                Path(args.preview),
-                {"training": train_set} | {f"validation: {n}": s for n, s in val_sets.items()},
-                prompter,
-            )
+            _, prompter, train_set, val_sets = load_data(args, args.model)
+            preview.write(Path(args.preview), train_set, val_sets, prompter)
             return 0
         with runs.claimed(args), launch.prepared(prepare, args) as job:
-            if not launch.spawns(args):  # one rank, or torchrun has started them
+            if not launch.spawns(args):  # there is one rank, or torchrun has started them
                 return launch.as_rank(0, train, job)
-            ranks = mp.spawn(launch.as_rank, args=(train, job), nprocs=job.world_size, join=False)
-            return launch.watch(ranks, job)
+            processes = mp.spawn(launch.as_rank, args=(train, job), nprocs=job.world_size, join=False)
+            return launch.watch(processes, job)
 
 
 @dataclass
 class Job:
     """What every rank is handed."""
 
-    run: runs.Run
+    run: runs.Run  # the flags, the folder, and how far training has come
     stored: weights.Stored  # the weights to start from
-    info: dict[str, Any]  # what checkpoints remember of the model and its prompt
+    info: dict[str, Any]  # what a checkpoint remembers of its model and prompt
     prompter: Prompter
     train_set: Examples
     val_sets: dict[str, Examples]
@@ -90,7 +100,7 @@ def load_data(args: Namespace, model: str) -> tuple[weights.Stored, Prompter, Ex
 
 def prepare(args: Namespace) -> Job:
     """Once per machine, before the ranks meet: all that may take long, and all that may be refused."""
-    deadline = time.time() + 60 * args.exit_after_minutes if args.exit_after_minutes is not None else float("inf")
+    deadline = float("inf") if args.exit_after_minutes is None else time.time() + 60 * args.exit_after_minutes
     checkpoint = runs.checkpoint_to_resume(args)
     known = runs.known_model(args, checkpoint)  # a full fine-tune resumes without its base model
     base, prompter, train_set, val_sets = load_data(args, str(checkpoint) if known else args.model)
@@ -103,78 +113,120 @@ def prepare(args: Namespace) -> Job:
         "dataset": f"{len(train_set):,} questions with checksum {train_set.fingerprint()}",
     }
     run = runs.Run.plan(args, checkpoint, identity, train_set.epoch_size)
-    stored = base
-    if checkpoint:
-        stored = weights.Stored(str(checkpoint), checkpoint, base.root if args.use_lora else None)
+    stored = weights.Stored(str(checkpoint), checkpoint, base.root if args.use_lora else None) if checkpoint else base
     return Job(run, stored, runs.model_info(args, base, prompter), prompter, train_set, val_sets, deadline)
 
 
+@dataclass
+class State:
+    """What one rank trains with."""
+
+    ranks: Ranks
+    model: models.VisionLanguageModel
+    parallel: Any  # the model again, in the wrapper that exchanges its gradients
+    optimizer: torch.optim.Optimizer
+    scheduler: torch.optim.lr_scheduler.LRScheduler
+    scaler: torch.amp.GradScaler  # does nothing unless the precision is fp16
+    journal: journal.Journal
+    losses: Losses
+    meter: Meter = field(default_factory=Meter)
+    last_saved: float = field(default_factory=time.time)
+
+
 def train(place: launch.Place, job: Job) -> int:
-    """The life of one rank. Every rank runs every line, unless it says `ranks.first`."""
+    """The life of one rank. From here on every rank runs every line, unless it says `ranks.first`."""
     run, args = job.run, job.run.args
     timeout = timedelta(minutes=args.timeout_minutes)
     dist.init_process_group(place.backend, rank=place.rank, world_size=place.world_size, timeout=timeout)
     ranks = Ranks(place, args)
     if run.finished:
-        log.info(
-            f"{run.folder} has finished its {run.progress.step} steps. More --epochs or --max-steps train it longer."
-        )
-        if ranks.first and args.push_to_hub and run.checkpoint:
-            upload.push(run.checkpoint, args.push_to_hub)
-        return 0
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = args.precision != "fp32"
+        log.info(f"This run has finished its {run.progress.step} steps. More --epochs or --max-steps train it longer.")
+        return journal.conclude(run, job.val_sets, None) if ranks.first and run.folder.exists() else 0
     if args.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
 
-    # The model. All ranks seed alike, so they draw the same adapters.
-    torch.manual_seed(args.seed)
-    model = models.load_for_training(job.stored, args, ranks.dtype, place.device)
-    trains = trainable.summary(model.net, model.parts)
+    torch.manual_seed(args.seed)  # the same on all ranks, so that they draw the same adapters
+    model = models.load_for_training(job.stored, args, ranks.dtype, ranks.device)
+    parallel = parallelize(model, ranks, args)
+    if args.feature_cache:
+        model.use_cache(job.prompter, args.cache_gb, place.local_size)
+
+    run.start()
+    console.setup(speaks=ranks.first, file=run.folder / "train.log")
+    log.info(f"Run {args.run_name}: {args.model} on {ranks}.")
+    log.info(f"Parameters that train: {trainable.summary(model.net, model.parts)}.")
+    log.info(f"Data: {job.train_set.describe()}, in {run.total_steps:,} steps of {run.progress.global_batch}.")
+    run.announce()
+
+    optimizer, scheduler, scaler = make_optimizer(model, ranks, run)
+    losses = Losses(run.progress, overflows_expected=scaler.is_enabled())
+    state = State(ranks, model, parallel, optimizer, scheduler, scaler, journal.Journal(run, ranks.first), losses)
+    stop = None
+    try:
+        loop(job, state)
+    except stopping.Stop as request:  # a signal, the deadline or a bad row: all ranks get here at the same step
+        stop = request
+        save(job, state)
+    finally:
+        figures = state.meter.summary() | optimizing.gigabytes_held(model, optimizer, ranks.device)
+        state.journal.close()
+        if model.cache:
+            model.cache.wait()
+
+    figures_by_rank = ranks.gather(figures)
+    if not ranks.first:
+        return EXIT_STOPPED if stop else 0
+    if args.benchmark:
+        journal.report_benchmark(run.folder, figures_by_rank)
+    return journal.conclude(run, job.val_sets, stop)
+
+
+def parallelize(model: models.VisionLanguageModel, ranks: Ranks, args: Namespace) -> Any:
+    """Move the model to its device, and wrap it so that backward passes average the gradients over the ranks."""
     if args.activation_checkpointing:
         memory.checkpoint_activations(model)
     if args.compile:
         for layer in memory.layers(model):
             layer.compile(dynamic=True)
     if ranks.sharded:
-        parallel = sharding.shard(model, ranks, across_data=args.parallel == "fsdp")
-    else:
-        parallel = DDP(
-            model.place(place.device),
-            gradient_as_bucket_view=True,
-            forward_sync_buffers=False,  # they never change, and ranks may run unequal numbers of passes
-            init_sync=False,  # every rank has loaded the same weights
-            # This stops DDP from regrouping its buckets after the first step. Among three or more ranks that changes
-            # the order of additions, and a resumed run would no longer match an unbroken one bit for bit.
-            find_unused_parameters=place.world_size > 2,
-        )
-    if args.feature_cache:
-        model.use_cache(job.prompter, args.cache_gb, place.local_size)
+        return sharding.shard(model, ranks, across_data=args.parallel == "fsdp")
+    return DDP(
+        model.place(ranks.device),
+        gradient_as_bucket_view=True,
+        forward_sync_buffers=False,  # they never change, and ranks may run unequal numbers of passes
+        init_sync=False,  # every rank has loaded the same weights
+        # This stops DDP from regrouping its buckets after the first step. Among three or more ranks that changes
+        # the order of additions, and a resumed run would no longer match an unbroken one bit for bit.
+        find_unused_parameters=ranks.world_size > 2,
+    )
 
-    run.start()
-    console.setup(speaks=ranks.first, file=run.folder / "train.log")
-    progress, total_steps = run.progress, run.total_steps
 
-    # The optimizer. The schedule is a function of the step, so it has no state to restore.
+def make_optimizer(
+    model: models.VisionLanguageModel, ranks: Ranks, run: runs.Run
+) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler]:
+    args, first_step = run.args, run.progress.step
     groups = optimizing.parameter_groups(model, args)
     adamw = {"lr": args.lr, "betas": tuple(args.betas), "eps": optimizing.EPSILON, "fused": True}
-    optimizer: torch.optim.Optimizer
-    if args.parallel == "zero":
-        optimizer = optimizing.zero_optimizer(groups, adamw)
-    else:
-        optimizer = torch.optim.AdamW(groups, **adamw)
-    first_step = progress.step
-    scheduler = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda n: optimizing.lr_factor(first_step + n, total_steps, args)
+    optimizer = (
+        optimizing.zero_optimizer(groups, adamw) if args.parallel == "zero" else torch.optim.AdamW(groups, **adamw)
     )
-    scaler = torch.amp.GradScaler(place.device.type, enabled=ranks.dtype == torch.float16)
+    # The schedule is a function of the step, so it has no state to restore.
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda steps: optimizing.lr_factor(first_step + steps, run.total_steps, args)
+    )
+    scaler = torch.amp.GradScaler(ranks.device.type, enabled=ranks.dtype == torch.float16)
     if run.checkpoint:
         checkpoints.restore_optimizer(model, optimizer, run.checkpoint)
-        if progress.scaler:
-            scaler.load_state_dict(progress.scaler)
-    parameters = [parameter for group in groups for parameter in group["params"]]
+    if run.progress.scaler:
+        scaler.load_state_dict(run.progress.scaler)
+    return optimizer, scheduler, scaler
 
-    # The data. GroupedSampler is our DistributedSampler: it yields this rank's share of each global batch.
+
+def loop(job: Job, state: State) -> None:
+    args, progress, total_steps = job.run.args, job.run.progress, job.run.total_steps
+    ranks, model, meter = state.ranks, state.model, state.meter
+    # GroupedSampler is our DistributedSampler. It yields this rank's share of each global batch.
     sampler = data.GroupedSampler(
         job.train_set,
         progress.global_batch,
@@ -184,164 +236,94 @@ def train(place: launch.Place, job: Job) -> int:
         args.seed,
         args.questions_per_image,
     )
-    needs_image = bool(model.trained & {"vision", "projector"})
-    collator = data.Collator(job.train_set, job.prompter, args, args.batch_size, model.cache, needs_image)
-    loader = data.make_loader(collator, sampler, place.device)
+    collator = data.Collator(job.train_set, job.prompter, args, args.batch_size, model.cache, model.needs_image)
+    loader = data.make_loader(collator, sampler, ranks.device)
 
-    def train_step(batches: list[Batch], answer_tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """One update. Returns the loss summed over all ranks, and the gradient norm."""
-        # Dropout depends on the seed, the step and the rank alone, so a resume has no random state to restore.
-        torch.manual_seed(np.random.SeedSequence([args.seed, progress.step, ranks.data_rank]).generate_state(1)[0])
-        optimizer.zero_grad()
-        summed_loss = torch.zeros((), device=place.device)
-        for n, batch in enumerate(batches, 1):
-            # Gradients add up on each rank, and are exchanged once, in the last backward pass.
-            with (
-                nullcontext()
-                if n == len(batches)
-                else sharding.no_sync(parallel)
-                if ranks.sharded
-                else parallel.no_sync()
-            ):
-                with ranks.autocast():
-                    loss = parallel(batch.to(place.device))
-                # The ranks' gradients get averaged. Times their number that is a sum, and over the answer tokens
-                # of the whole step it is the gradient of the mean loss, however the tokens were divided.
-                scaler.scale(loss * ranks.data_ranks / max(answer_tokens, 1)).backward()
-            summed_loss += loss.detach()
-        dist.all_reduce(summed_loss)
-        scaler.unscale_(optimizer)
-        norm = optimizing.clip_gradients(parameters, args.max_grad_norm)
-        optimizing.skip_unless_finite(optimizer, summed_loss + norm)
-        optimizer.step()
-        scaler.update()
-        scheduler.step()
-        return summed_loss / ranks.tensor_parallel, norm
+    if progress.row is not None:  # step 0, or a step whose validation was interrupted
+        validate_and_log(job, state)
+    while progress.step < total_steps:
+        # Without this, every epoch would come in the same order.
+        sampler.set_epoch(progress.epoch, progress.offset, steps_left=total_steps - progress.step)
+        for share in meter.timed(loader):
+            now = time.time()
+            totals = ranks.agree(share, stop=now > job.deadline, save=now > state.last_saved + 60 * args.save_minutes)
+            summed_loss, norm = train_step(job, state, collator.padded(share, totals.passes), totals.answer_tokens)
+            progress.advance(sampler.epoch_size, totals)
+            state.losses.add(summed_loss, norm, totals.answer_tokens)
+            meter.add(totals)
+            state.journal.bar.update()
 
-    def validate() -> dict[str, list[dict[str, Any]]]:
-        """Fills in `progress.scores`, and returns each set's predictions."""
-        tables = {}
-        for name, examples in job.val_sets.items():
-            bar.set_postfix_str(f"validating on {name}")
-            generate = args.val_metrics == "all"
-            scoring = data.Collator(
-                examples, job.prompter, args, args.eval_batch_size, model.cache, needs_image, generate=generate
+            step = progress.step
+            if job.run.validates or step % args.log_steps == 0:
+                progress.row = {"step": step, **state.losses.read(), **progress.metrics(sampler.epoch_size)}
+                progress.row["lr"] = args.lr * optimizing.lr_factor(step - 1, total_steps, args)
+                progress.row["samples_per_second"] = meter.recent_rate()
+                if args.log_gradients:
+                    progress.row |= optimizing.gradient_statistics(state.optimizer)
+                validate_and_log(job, state)
+            if not job.run.at_milestone and (totals.save or (args.save_steps and step % args.save_steps == 0)):
+                save(job, state)
+
+
+def train_step(job: Job, state: State, batches: list[Batch], answer_tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """One update. Returns the loss summed over all ranks and the gradient norm, without waiting for the GPU."""
+    args, ranks, optimizer, scaler = job.run.args, state.ranks, state.optimizer, state.scaler
+    # Dropout depends on the seed, the step and the rank alone, so a resume has no random state to restore.
+    torch.manual_seed(np.random.SeedSequence([args.seed, job.run.progress.step, ranks.data_rank]).generate_state(1)[0])
+
+    optimizer.zero_grad()
+    summed_loss = torch.zeros((), device=ranks.device)
+    for batch in batches:
+        # Gradients add up on each rank, and are exchanged once, during the last backward pass.
+        with nullcontext() if batch is batches[-1] else state.parallel.no_sync():
+            with ranks.autocast():
+                loss = state.parallel(batch.to(ranks.device))
+            # DDP averages the ranks' gradients. Times their number that is a sum, and divided by the answer tokens
+            # of the whole step it is the gradient of the mean loss, however those tokens fell among ranks and passes.
+            scaler.scale(loss * ranks.data_ranks / max(answer_tokens, 1)).backward()
+        summed_loss += loss.detach()
+    dist.all_reduce(summed_loss)
+
+    scaler.unscale_(optimizer)
+    norm = optimizing.clip_gradients(optimizer, args.max_grad_norm)
+    optimizing.skip_unless_finite(optimizer, summed_loss + norm)
+    optimizer.step()
+    scaler.update()
+    state.scheduler.step()
+    return summed_loss / ranks.tensor_parallel, norm
+
+
+def validate_and_log(job: Job, state: State) -> None:
+    """Complete this step's row of metrics. If a stop comes first, the row is saved, and the resume starts here."""
+    args, progress, model = job.run.args, job.run.progress, state.model
+    assert progress.row is not None
+    generate, predictions = args.val_metrics == "all", {}
+    with state.meter.paused():
+        for name, examples in job.val_sets.items() if job.run.validates else ():
+            state.journal.bar.set_postfix_str(f"validating on {name}")
+            collator = data.Collator(
+                examples, job.prompter, args, args.eval_batch_size, model.cache, model.needs_image, generate=generate
             )
-            scores = evaluate.score(model, scoring, ranks, again=progress.step < total_steps)
+            scores = evaluate.score(model, collator, state.ranks, again=progress.step < job.run.total_steps)
             progress.scores |= {f"{name}_val_{key}": value for key, value in scores.metrics().items()}
+            predictions |= {name: scores.predictions} if generate else {}
             log.info(f"step {progress.step}, {name}: {scores.describe()}")
-            if generate:
-                tables[name] = scores.predictions
-        return tables
+        state.journal.write(progress.row | progress.scores, predictions)
+    progress.row = None
+    if job.run.at_milestone:
+        save(job, state)
 
-    def save() -> Path:
-        nonlocal last_saved
-        progress.scaler = scaler.state_dict()
-        folder = checkpoints.save(run.folder, progress, model, optimizer, job.prompter.processor, job.info, run.state())
-        if ranks.first:
-            checkpoints.prune(run.folder, args.keep_checkpoints, full_model=not args.use_lora)
-        last_saved = time.time()
-        return folder
 
-    def finish_row(row: dict[str, Any], save_now: bool = False) -> None:
-        """Validate, log and save. A stop in the middle saves the unwritten row, and the resume starts here."""
-        nonlocal tables
-        progress.row = row
-        milestone = progress.ends_epoch or progress.step >= total_steps
-        validated = validate() if milestone or progress.step % args.eval_steps == 0 else {}
-        if trackers:
-            trackers.write(row | progress.scores, validated)
-            report.keep_predictions(run.folder, progress.step, validated)
-        progress.row, tables = None, validated or tables
-        if milestone or save_now:
-            save()
-
-    log.info(f"Run {args.run_name}: {args.model} on {place.world_size} x {place.device.type}, {str(ranks.dtype)[6:]}")
-    log.info(f"Training {trains} parameters")
-    log.info(f"on {job.train_set.describe()}, in {total_steps:,} steps of {progress.global_batch}.")
-    run.announce()
-    trackers = Trackers(args, run.folder, progress.tracker_id, place.world_size, first_step) if ranks.first else None
-    bar = tqdm(
-        total=total_steps, initial=first_step, unit="step", disable=not ranks.first, dynamic_ncols=True, leave=False
-    )
-    losses, meter, last_saved = Losses(progress, scaler.is_enabled()), Meter(), time.time()
-    tables: dict[str, list[dict[str, Any]]] = {}
-    stop = None
-    try:
-        if progress.row is not None:  # step 0, or a step whose validation was interrupted
-            with meter.paused():
-                finish_row(progress.row)
-        while progress.step < total_steps:
-            sampler.set_epoch(progress.epoch, progress.offset, steps_left=total_steps - progress.step)
-            for share in meter.timed(loader):
-                now = time.time()
-                totals = ranks.agree(share, stop=now > job.deadline, save=now > last_saved + 60 * args.save_minutes)
-                lr = args.lr * optimizing.lr_factor(progress.step, total_steps, args)
-                summed_loss, norm = train_step(collator.padded(share, totals.passes), totals.answer_tokens)
-                progress.advance(sampler.epoch_size, totals)
-                losses.add(summed_loss, norm, totals.answer_tokens)
-                meter.add(totals)
-                bar.update()
-
-                step = progress.step
-                save_now = totals.save or step % (args.save_steps or total_steps) == 0
-                if (
-                    progress.ends_epoch
-                    or step == total_steps
-                    or step % args.log_steps == 0
-                    or step % args.eval_steps == 0
-                ):
-                    row = {"step": step, **losses.read(), "lr": lr, "samples_per_second": meter.recent_rate()}
-                    row |= progress.metrics(sampler.epoch_size)
-                    if args.log_gradients:
-                        row |= optimizing.gradient_statistics(parameters)
-                    with meter.paused():
-                        finish_row(row, save_now)
-                    bar.set_postfix_str(f"epoch {row['epoch']:.2f}, loss {row['train_loss']:.3f}")
-                elif save_now:
-                    losses.read()
-                    with meter.paused():
-                        save()
-    except stopping.Stop as request:  # all ranks get here at the same step
-        stop = request
-        losses.read()
-        if progress.step:
-            save()
-    finally:
-        bar.close()
-        figures = meter.summary()
-        if model.cache:
-            model.cache.wait()
-        if trackers:
-            trackers.close(patience=120 if progress.step >= total_steps else 10)
-
-    sizes = ranks.gather(
-        optimizing.gigabytes_held(model, optimizer) | {"peak_memory_gb": memory.peak_bytes(place.device) / 1e9}
-    )
-    figures |= {name: max(size[name] for size in sizes) for name in sizes[0]}
-    if not ranks.first:
-        return EXIT_STOPPED if stop else 0
-    report.write_for_run(run.folder, runs.read_metrics(run.folder), job.val_sets, tables)
-    if progress.skipped or progress.shortened:
-        log.info(
-            f"In training, {progress.skipped:,} bad rows were skipped and {progress.shortened:,} prompts shortened."
-        )
-    if args.benchmark:
-        storage.write_text(run.folder / "benchmark.json", json.dumps(figures, indent=1))
-        log.info(", ".join(f"{name.replace('_', ' ')} {value:,.2f}" for name, value in figures.items()))
-    if stop:
-        log.info(
-            f"Stopped at step {progress.step}{' and saved' * bool(progress.step)}. To resume:\n  {run.resume_command()}"
-        )
-        if stop.bad_rows:
-            raise UserError(f"{stop.bad_rows[0]}. Fix it, or resume with --skip-bad-rows")
-        return EXIT_STOPPED
-    last = checkpoints.newest(run.folder)
-    log.info(f"Finished. The model is in {last}, and the report in {run.folder / 'report.html'}. Next:")
-    log.info(f"  python evaluate.py --model {last} --dataset {args.dataset}")
-    if args.push_to_hub and last:
-        upload.push(last, args.push_to_hub)
-    return 0
+def save(job: Job, state: State) -> None:
+    run = job.run
+    state.losses.read()  # raises if a step since the last row was not finite
+    if run.progress.step:
+        with state.meter.paused():
+            run.progress.scaler = state.scaler.state_dict()
+            checkpoints.save(run, state.model, state.optimizer, job.prompter.processor, job.info, job.stored.root)
+            if state.ranks.first:
+                checkpoints.prune(run.folder, run.args.keep_checkpoints, full_model=not run.args.use_lora)
+    state.last_saved = time.time()
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ def run(name: str, trainer: str, seed: int, args: argparse.Namespace) -> dict[st
     work, data, model = WORKLOADS[name], *inputs(name, args)
     output = args.work / "runs" / name / f"{''.join(trainer.split())}-{seed}"
     lr = flags.LORA_LR if work.lora else flags.FULL_LR
-    save_steps = work.images * args.scale // 8 if name == "lora-3" else 0  # quarter epochs, for time_to_loss.py
+    save_steps = work.images * args.scale // 4 if name == "lora-3" else 0  # half epochs, for time_to_loss.py
     if trainer.startswith("ours") and work.evaluation:
         command = [sys.executable, ROOT / "evaluate.py", "--model", model, "--dataset", data, "--output", output]
     elif trainer.startswith("ours"):

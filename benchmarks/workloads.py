@@ -29,17 +29,17 @@ class Workload:
 
 WORKLOADS = {
     "lora-1": Workload("SmolVLM-256M, LoRA, 1 epoch", 5, 32),
-    "lora-3": Workload("SmolVLM-256M, LoRA, 3 epochs", 8, 32, epochs=3),
+    "lora-3": Workload("SmolVLM-256M, LoRA, 3 epochs", 8, 24, epochs=3),
     "full": Workload("SmolVLM-256M, full fine-tune", 3, 12, lora=False),
     "florence-lora": Workload("Florence-2 base geometry, LoRA, 3 epochs", 4, 6, epochs=3, family="florence2", batch=4),
     "florence-full": Workload(
-        "Florence-2 base geometry, full fine-tune", 2, 8, family="florence2", lora=False, batch=2
+        "Florence-2 base geometry, full fine-tune", 2, 6, family="florence2", lora=False, batch=2
     ),
-    "unshared": Workload("One question per image, mixed sizes", 2, 24, image_size=1024, questions=1, mixed_sizes=True),
+    "unshared": Workload("One question per image, mixed sizes", 2, 16, image_size=1024, questions=1, mixed_sizes=True),
     "evaluate": Workload("evaluate.py against batched generate", 3, 240, evaluation=True),
-    "tiles-1024": Workload("Tiled pages at 1024 pixels", 2, 6, image_size=1024),
+    "tiles-1024": Workload("Tiled pages at 1024 pixels", 2, 4, image_size=1024),
     "tiles-2048": Workload("Tiled pages at 2048 pixels", 2, 2, image_size=2048, batch=2),
-    "long-answers": Workload("Long answers", 2, 8, long_answers=True),
+    "long-answers": Workload("Long answers", 2, 6, long_answers=True),
     "sixteen": Workload("16 questions an image", 2, 3, questions=16),
 }
 WORDINGS = ("{}", "Look at the page. {}", "{} Copy it exactly.", "Answer briefly: {}")

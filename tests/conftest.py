@@ -1,9 +1,9 @@
 import os
 
 import pytest
+import support
 from hypothesis import settings
 
-import support
 from benchmarks import geometries
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)

@@ -190,8 +190,9 @@ class Parts:
             for name, parameter in self.model.named_parameters():
                 if "lora_B" in name:  # zero at first, which would hide the gradients of lora_A
                     parameter.normal_(std=0.05)
-        needs_image = bool(self.model.trained & {"vision", "projector"})
-        self.collator = data.Collator(self.examples, self.prompter, args, 100, None, needs_image, generate=generate)
+        self.collator = data.Collator(
+            self.examples, self.prompter, args, 100, None, self.model.needs_image, generate=generate
+        )
 
     def share(self, numbers=None, again=True):
         numbers = np.argsort(self.examples.groups, kind="stable") if numbers is None else np.array(numbers)

@@ -260,7 +260,9 @@ def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch):
 
 def test_a_hub_row_cannot_name_a_file_of_the_user():
     with pytest.raises(BadRow, match="outside the download"):
-        formats.parse({"image": "../private.png", "question": "Q?"}, formats.Reading("/downloads", confined=True))
+        formats.parse(
+            {"image": "../private.png", "question": "Q?"}, formats.Reading("/downloads", confined=("/downloads/",))
+        )
 
 
 def test_one_message_lists_every_bad_row_and_skipping_is_counted(tiny, folder, capsys):

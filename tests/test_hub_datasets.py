@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 from PIL import Image
-from support import metrics, noise, run, script, train
+from support import metrics, noise, read_rows, run, script, train
 
 import data
 import evaluate
@@ -214,3 +214,15 @@ def test_a_row_limit_downloads_only_its_shards_says_how_much_and_then_works_offl
     )
     assert offline.partition("training:")[2] == named.partition("training:")[2] != ""
     assert "HF_HUB_OFFLINE is set" in never
+
+
+def test_a_hub_repository_of_sheets_keeps_its_text(tiny, tmp_path):
+    (repo := tmp_path / "scans").mkdir()
+    for n, split in enumerate(("train", "dev")):
+        noise(n).save(repo / f"{n}.png")
+        (repo / f"{split}.csv").write_text(f"image,question,answer\n{n}.png,Number?,007\n{n}.png,Total?,9.00\n")
+    with fake_hub.serving(tmp_path) as hub:
+        words = ("--model", tiny("smolvlm"), "--dataset", "me/scans", "--output", tmp_path, "--max-new-tokens", 1)
+        output = script("evaluate.py", *words, env=hub.environment).communicate()[0]
+    assert "Downloading" in output, output
+    assert [row["answers"] for row in read_rows(tmp_path / "predictions.jsonl")] == [["007"], ["9.00"]]

@@ -40,6 +40,7 @@ def names(folder):
         ("smolvlm", 1, ("--use-lora", "--unfreeze", "projector", "--precision", "fp16")),
         ("smolvlm", 1, ("--dora", "--precision", "bf16")),
         ("smolvlm", 1, ("--qlora",)),
+        ("smolvlm", 2, ("--parallel", "fsdp", "--precision", "fp16", "--use-lora", "--activation-checkpointing")),
         ("florence2", 3, ()),
         ("florence2", 2, ("--parallel", "zero")),
         ("qwen2_vl", 2, ("--parallel", "fsdp", "--dropout", 0.1)),

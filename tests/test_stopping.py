@@ -15,6 +15,7 @@ import torch
 from support import argv, assert_same_weights, metrics, read_rows, saved_weights, script, train
 
 import models
+import train_ddp
 from vlm_ddp import checkpoints
 from vlm_ddp.progress import Progress
 
@@ -68,8 +69,6 @@ def test_a_signal_makes_all_ranks_save_and_the_printed_command_resumes(tiny, doc
     assert checkpoints.newest(folder).name == f"step_{step}"
     command = shlex.split(output.splitlines()[-1])
     assert command[-2:] == ["--run-name", folder.name]
-    import train_ddp
-
     assert train_ddp.main([*command[2:], "--nproc", "1", "--max-steps", str(step + 1)]) == 0
     assert [row["step"] for row in metrics(folder)] == list(range(step + 2))
 

@@ -19,8 +19,11 @@ from support import (
     plain_loss_and_gradients,
     read_rows,
     run,
+    saved_weights,
+    script,
+    train,
+    write_rows,
 )
-from support import saved_weights, script, train, write_rows
 
 import evaluate
 from vlm_ddp import adapters, flags, optimizing, weights

@@ -47,7 +47,7 @@ def tensors(net: nn.Module, config: peft.LoraConfig) -> dict[str, Tensor]:
     return {
         stored_name(name): tensor
         for name, tensor in net.state_dict(keep_vars=True).items()
-        if tensor.requires_grad or name.startswith(whole)
+        if ".lora_" in name or name.startswith(whole)
     }
 
 
@@ -58,8 +58,8 @@ def read_config(folder: Path) -> peft.LoraConfig:
     return config
 
 
-def restore(net: nn.Module, config: peft.LoraConfig, folder: Path) -> None:
-    own, saved = tensors(net, config), load_file(folder / FILE)
+def restore(net: nn.Module, folder: Path) -> None:
+    own, saved = tensors(net, read_config(folder)), load_file(folder / FILE)
     fits = {name for name in own.keys() & saved.keys() if own[name].shape == saved[name].shape}
     # peft also stores the frozen weights under an adapted output layer.
     weights.refuse_missing(str(folder), [n for n in (own.keys() | saved.keys()) - fits if ".base_layer." not in n])
@@ -83,7 +83,7 @@ def merge(net: Any, folder: Path) -> Any:
     if head.weight is embeddings.weight and re.search("lm_head|embed_tokens|shared", touched):
         untie(net)
     attach(net, config)
-    restore(net, config, folder)
+    restore(net, folder)
     for name, module in list(net.named_modules()):
         if isinstance(module, LoraLayer):
             module.merge()

@@ -3,38 +3,43 @@
 from pathlib import Path
 from typing import Any
 
-import yaml
+import jinja2
 
+CARD = """---
+library_name: {{ "peft" if adapter else "transformers" }}
+pipeline_tag: image-text-to-text
+{% if "/" in trained_from %}base_model: {{ trained_from }}
+{% endif %}tags:
+- vlm-ddp
+---
 
-def write(info: dict[str, Any], step: int | None, scores: dict[str, float], adapter: bool) -> str:
-    base, on_hub = info["trained_from"], info["trained_from"].count("/") == 1
-    header = {"library_name": "peft" if adapter else "transformers", "pipeline_tag": "image-text-to-text"}
-    header |= {"base_model": base} if on_hub else {}
-    loading = (
-        "base = AutoModelForImageTextToText.from_pretrained(PeftConfig.from_pretrained(NAME).base_model_name_or_path)\n"
-        "model = PeftModel.from_pretrained(base, NAME)"
-        if adapter
-        else "model = AutoModelForImageTextToText.from_pretrained(NAME)"
-    )
-    imports = "from peft import PeftConfig, PeftModel\n" * adapter
-    results = "".join(f"| {name} | {value:.4g} |\n" for name, value in scores.items())
-    return f"""---
-{yaml.safe_dump(header | {"tags": ["vlm-ddp"]})}---
+# {{ trained_from }}, fine-tuned{% if dataset %} on {{ dataset }}{% endif %}
 
-# {Path(base).name}, fine-tuned on {info["dataset"]}
-
-{"A LoRA adapter" if adapter else "A model"} trained with vlm-ddp{f" for {step} steps" if step else ""}. \
-The licences of the base model and the data apply.
+{{ "A LoRA adapter" if adapter else "A model" }}{% if step %} trained with vlm-ddp for {{ step }} steps{% endif %}.
+The licences of the base model and of the data apply.
 
 ```python
-{imports}from transformers import AutoModelForImageTextToText, AutoProcessor
+{% if adapter %}from peft import PeftConfig, PeftModel
+{% endif %}from transformers import AutoModelForImageTextToText, AutoProcessor
 
 processor = AutoProcessor.from_pretrained(NAME)
-{loading}
-```
+{% if adapter %}base = PeftConfig.from_pretrained(NAME).base_model_name_or_path
+model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), NAME)
+{% else %}model = AutoModelForImageTextToText.from_pretrained(NAME)
+{% endif %}```
 
-`NAME` is this folder or repository. The processor is set to the image size of training. Put the image first, decode
-greedily with no n-gram ban, and word each question as in training:
+`NAME` is this folder or repository. The processor is set to the image size of training. Put the image first, and
+decode greedily with no n-gram ban.{% if prompt_template %} Word each question as in training:
 
-    {info["prompt_template"]!r}
-""" + (f"\n| validation | value |\n| --- | --- |\n{results}" if results else "")
+    {{ prompt_template | indent(4) }}{% endif %}
+{% if scores %}
+| validation | value |
+| --- | --- |
+{% for name, value in scores.items() %}| {{ name }} | {{ "%.4g" | format(value) }} |
+{% endfor %}{% endif %}"""
+
+
+def write(folder: Path, info: dict[str, Any], step: int | None, scores: dict[str, float]) -> None:
+    adapter = (folder / "adapter_config.json").exists()
+    text = jinja2.Template(CARD).render(**info, step=step, scores=scores, adapter=adapter)
+    (folder / "README.md").write_text(text, encoding="utf-8")

@@ -22,8 +22,10 @@ def check(sets: Sequence[Examples], prompter: Prompter, skip: bool, labelled: bo
     sources = list({id(source): source for examples in sets for source in examples.sources}.values())
     for note, count in sum((source.reading.notes for source in sources), Counter[str]()).items():
         log.info(f"{count:,} {note}.")
-    for fields in {tuple(layout.get("fields", ())) for s in sources for layout in s.reading.layouts.values()} - {()}:
-        log.info(f"One question for each of the columns {', '.join(fields)}.")
+    layouts = [layout for source in sources for layout in source.reading.layouts.values()]
+    for role, words in {"fields": "One question for each of the columns", "unused": "Not used: the columns"}.items():
+        for columns in dict.fromkeys(", ".join(layout[role]) for layout in layouts if role in layout):
+            log.info(f"{words} {columns}.")
 
     found = [(source.lenient, fault) for source in sources for fault in source.faults]
     for examples in sets:

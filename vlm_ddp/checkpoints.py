@@ -1,6 +1,5 @@
 """A checkpoint folder: written whole or not at all, and read without running code. docs/checkpoints.md has the format."""
 
-import dataclasses
 import json
 import os
 import re
@@ -8,7 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -18,7 +17,9 @@ from torch.distributed.tensor import DTensor
 
 from vlm_ddp import adapters, card, optimizing, sharding, storage, weights
 from vlm_ddp.errors import RunFailed, first_line
-from vlm_ddp.progress import Progress
+
+if TYPE_CHECKING:
+    from vlm_ddp.runs import Run
 
 STATE, OPTIMIZER = "training.json", "optimizer"
 
@@ -39,20 +40,19 @@ def newest(run: Path) -> Path | None:
     return next((folder for folder, _ in reversed(listed(run))), None)
 
 
-def save(run: Path, progress: Progress, model: Any, optimizer: Any, processor: Any, info: Any, state: Any) -> Path:
-    """All ranks call this. `info` is for whoever loads the model, and `state` for a resume."""
+def save(run: "Run", model: Any, optimizer: Any, processor: Any, info: dict[str, Any], base: weights.Stored) -> None:
+    """All ranks call this. `info` is for whoever loads the model, and an adapter names its `base`."""
+    progress, first = run.progress, dist.get_rank() == 0
     whole_epoch = progress.ends_epoch and progress.row is None
-    folder = run / (f"epoch_{progress.epoch}" if whole_epoch else f"step_{progress.step}")
-    state_text = json.dumps({**state, "progress": dataclasses.asdict(progress)}, indent=1)
-    first = dist.get_rank() == 0
-    plan = [(folder / STATE).exists(), run / f".draft-{uuid.uuid4().hex[:8]}"]
+    folder = run.folder / (f"epoch_{progress.epoch}" if whole_epoch else f"step_{progress.step}")
+    state = json.dumps(run.state(), indent=1)
+    plan: list[Any] = [(folder / STATE).exists(), run.folder / f".draft-{uuid.uuid4().hex[:8]}"]
     dist.broadcast_object_list(plan)
     exists, draft = plan
-    assert isinstance(draft, Path)
-    if exists:  # the same weights, saved before this step's validation
+    if exists:  # the same weights, saved before this step's validation or before a stop
         if first:
-            storage.write_text(folder / STATE, state_text)
-        return folder
+            storage.write_text(folder / STATE, state)
+        return
 
     with failing_cleanly(draft, folder):
         (draft / OPTIMIZER).mkdir(parents=True, exist_ok=True)
@@ -63,15 +63,14 @@ def save(run: Path, progress: Progress, model: Any, optimizer: Any, processor: A
         if first:
             refuse_non_finite(tensors, progress.step)
             if model.lora:
-                adapters.save(tensors, model.lora, info["loadable_base"], draft)
+                adapters.save(tensors, model.lora, base.loadable_name, draft)
             else:
                 weights.save(model.net, tensors, draft)
             processor.save_pretrained(draft)
             (draft / weights.INFO).write_text(json.dumps({"format": weights.FORMAT, **info}, indent=1))
-            (draft / "README.md").write_text(card.write(info, progress.step, progress.scores, bool(model.lora)))
-            (draft / STATE).write_text(state_text)
+            card.write(draft, info, progress.step, progress.scores)
+            (draft / STATE).write_text(state)
             storage.publish(draft, folder)
-    return folder
 
 
 @contextmanager
@@ -99,7 +98,7 @@ def refuse_non_finite(tensors: dict[str, torch.Tensor], step: int) -> None:
 
 def named_parameters(model: Any, optimizer: Any) -> dict[str, Any]:
     """Those whose state this rank holds. Names, unlike places in an optimizer, are the same in every layout."""
-    held = {id(p) for group in optimizing.local_optimizer(optimizer).param_groups for p in group["params"]}
+    held = set(map(id, optimizing.parameters_of(optimizing.local_optimizer(optimizer))))
     return {name: parameter for name, parameter in model.net.named_parameters() if id(parameter) in held}
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,31 +25,22 @@ def keep_freed_memory() -> None:
 
 
 def dropout(values: Tensor, probability: float) -> Tensor:
-    """`F.dropout` draws a double for each value, on one core. Sixteen bits are enough, and ten times faster."""
+    """`F.dropout` draws each value's fate on one core, which can take as long as the layer. Here the mask is a window,
+    at a random place, into a long strip of independent draws: it costs one product, and no memory of its own."""
     if not probability:
         return values
     if not values.is_cpu or probability == 1 or torch.compiler.is_compiling():
         return F.dropout(values, probability)
-    seed = int(torch.randint(2**62, ()))  # so that torch's seed, and its replay under checkpointing, still decide
-    bits = np.random.SFC64(seed).random_raw(values.numel() // 4 + 1).view(np.uint16)[: values.numel()]
-    threshold = min(round(probability * 2**16), 2**16 - 1)
-    kept = torch.from_numpy((bits >= threshold).view(np.uint8)).view(values.shape)
-    return Masked.apply(values, kept, 2**16 / (2**16 - threshold))
+    count = values.numel()
+    masks = strip(2 ** max(22, (count + count // 4).bit_length()), probability, values.dtype)
+    start = int(torch.randint(len(masks) - count, ()))  # torch's seed decides, and checkpointing replays it
+    return values * masks[start : start + count].view(values.shape)
 
 
-class Masked(torch.autograd.Function):
-    """Keeps one byte for each value until the backward pass."""
-
-    @staticmethod
-    def forward(ctx: torch.autograd.function.FunctionCtx, values: Tensor, kept: Tensor, scale: float) -> Tensor:
-        ctx.save_for_backward(kept)
-        ctx.scale = scale  # type: ignore[attr-defined]
-        return kept.to(values.dtype).mul_(values).mul_(scale)
-
-    @staticmethod
-    def backward(ctx: torch.autograd.function.FunctionCtx, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        (kept,), scale = ctx.saved_tensors, ctx.scale  # type: ignore[attr-defined]
-        return kept.to(gradient.dtype).mul_(gradient).mul_(scale), None, None
+@cache
+def strip(length: int, probability: float, dtype: torch.dtype) -> Tensor:
+    kept = np.random.default_rng(length).random(length, np.float32) >= probability
+    return torch.from_numpy(kept).to(dtype).div_(1 - probability)
 
 
 class Dropout(nn.Dropout):

@@ -10,9 +10,13 @@ EXIT_FAILED, EXIT_BAD_INPUT, EXIT_STOPPED = 1, 2, 75  # 75 is EX_TEMPFAIL: "try 
 class UserError(Exception):
     """A bad flag, file or model. The message names the cause and the way out, so no traceback is shown."""
 
+    status = EXIT_BAD_INPUT
+
 
 class RunFailed(UserError):
     """The input was fine, but the run can't go on."""
+
+    status = EXIT_FAILED
 
 
 class BadRow(UserError):
@@ -29,4 +33,6 @@ def one_line_errors() -> Iterator[None]:
         yield
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
-        raise SystemExit(EXIT_BAD_INPUT) from None
+        raise SystemExit(error.status) from None
+    except KeyboardInterrupt:  # before any training, so there is nothing to save
+        raise SystemExit(130) from None

@@ -20,16 +20,13 @@ def export(stored: weights.Stored, output: Path, dtype: torch.dtype) -> None:
     if stored.base:
         net = adapters.merge(net, stored.folder)
     net = net.to(dtype)
-    info = {"trained_from": stored.root.name, "dataset": "a dataset", "prompt_template": None} | stored.info
-    info = {key: value for key, value in info.items() if key not in ("base_model", "loadable_base")}
+    info = {"trained_from": stored.root.public_name} | {k: v for k, v in stored.info.items() if k != "base_model"}
     trained = checkpoints.read_state(stored.folder)["progress"] if (stored.folder / checkpoints.STATE).exists() else {}
     with storage.drafted(output) as draft:
         weights.save(net, net.state_dict(), draft, dtype)
         stored.processor().save_pretrained(draft)
         (draft / weights.INFO).write_text(json.dumps(info | {"format": weights.FORMAT}, indent=1))
-        (draft / "README.md").write_text(
-            card.write(info, trained.get("step"), trained.get("scores", {}), adapter=False)
-        )
+        card.write(draft, info, trained.get("step"), trained.get("scores", {}))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

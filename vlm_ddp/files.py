@@ -195,6 +195,8 @@ def sheet_rows(path: Path, numbered: Iterator[tuple[int, Sequence[str]]]) -> Row
     """A table of text from a header and the rows below it."""
     header = list(next(numbered)[1])
     names = [name.strip() for name in header]
+    while names and not names[-1]:  # or a value that spills over a separator would be cut off in silence
+        names.pop()
     width, named = len(names), [plain(name) for name in names if name]
     if twice := [name for name in named if named.count(name) > 1]:
         raise UserError(f"{path}: the header has the column {twice[0]!r} twice; rename one")

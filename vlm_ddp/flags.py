@@ -134,7 +134,12 @@ def add_shared(parser: Parser) -> None:
 
     add = parser.group("machine")
     add("--nproc", type=POSITIVE, metavar="N", help="processes (default: one for each GPU, else 1)")
-    add("--precision", choices=("auto", "bf16", "fp16", "fp32"), default="auto", help="what the model computes in")
+    add(
+        "--precision",
+        choices=("auto", "bf16", "fp16", "tf32", "fp32"),
+        default="auto",
+        help="what the model computes in",
+    )
     add("--attention", choices=("auto", "sdpa", "eager"), default="auto", help="kernels that can isolate examples")
     add("--eval-batch-size", type=POSITIVE, default=128, metavar="N", help="questions per rank per pass")
     add("--pack-tokens", type=POSITIVE, default=16384, metavar="N", help="a pass with more tokens is split")

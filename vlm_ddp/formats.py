@@ -47,7 +47,7 @@ class Reading:
     fields: tuple[str, ...] = ()  # columns that each hold the answer to one question
     prompts: tuple[str, ...] = DEFAULT_PROMPTS  # for captions, which come without a question
     sheet: bool = False  # cells hold text only, and unknown columns are fields
-    confined: bool = False  # image paths may not leave the root
+    confined: tuple[str, ...] = ()  # if any, image paths may not leave these folders
     notes: Counter[str] = field(default_factory=Counter)
     layouts: dict[tuple[str, ...], dict[str, Any]] = field(default_factory=dict)
 
@@ -68,6 +68,7 @@ class Reading:
             if self.sheet and found["image"] and not speaks:
                 used = {*found["image"][:1], *found["page"], *found["id"], *found["system"]}
                 found["fields"] = [name for name in names if name not in used]
+            found["unused"] = [name for name in names if self.sheet and not any(name in own for own in found.values())]
             self.layouts[names] = {role: columns for role, columns in found.items() if columns}
         return self.layouts[names]
 
@@ -85,8 +86,8 @@ def parse(row: Any, reading: Reading) -> list[Example]:
     if reading.sheet:
         cells = {role: from_cell(role, layout[role][0], value) for role, value in cells.items()}
     images = pictures(cells.get("image"), cells.get("page"), reading)
-    if not images and reading.sheet and "image" in layout:
-        raise BadRow(f"the {layout['image'][0]!r} cell is empty")
+    if reading.sheet and "image" in layout and "image" not in cells:
+        raise BadRow(f"the {layout['image'][0]!r} cell is empty; for a row of text alone, write [] there")
     system = text(cells["system"]) if "system" in cells else ""
     name = cells.get("id", "")
 
@@ -185,7 +186,7 @@ def picture(image: Any, page: int | None, reading: Reading) -> Picture:
     if image.startswith(("http://", "https://")):
         raise BadRow(f"the image {image} is a URL; download it and give its path")
     path = os.path.normpath(os.path.join(reading.root, image.strip().replace("\\", "/")))
-    if reading.confined and not path.startswith(reading.root + os.sep):
+    if reading.confined and not path.startswith(reading.confined):
         raise BadRow(f"the image {image} lies outside the download; pass its folder as --image-root")
     return Picture(path, page=page)
 

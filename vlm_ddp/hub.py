@@ -7,29 +7,27 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from huggingface_hub import HfFileSystem, constants, snapshot_download, try_to_load_from_cache
 
 from vlm_ddp import console, storage
 from vlm_ddp.console import log
 from vlm_ddp.errors import UserError, first_line
-from vlm_ddp.files import Rows
+from vlm_ddp.files import SUFFIXES, Rows
 
 
 def offline(repo: str) -> bool:
-    from huggingface_hub import constants
-
     return bool(constants.HF_HUB_OFFLINE) and not Path(repo).exists()
 
 
-def downloads() -> Path:
-    from huggingface_hub import constants
+def downloads() -> list[Path]:
+    """Where downloaded files lie, and where `datasets` unpacks archives."""
+    import datasets
 
-    return Path(constants.HF_HUB_CACHE)
+    return [Path(constants.HF_HUB_CACHE), Path(datasets.config.HF_DATASETS_CACHE)]
 
 
 def remembered(repo: str, question: Any, ask: Callable[[], Any]) -> Any:
     """What the Hub said, kept so that the same command works under HF_HUB_OFFLINE."""
-    from datasets.exceptions import DatasetsError
-
     note = storage.cache_root() / "hub" / f"{xxhash.xxh3_64_hexdigest(repr((repo, question)).encode())}.json"
     if offline(repo):
         if not note.exists():
@@ -37,7 +35,7 @@ def remembered(repo: str, question: Any, ask: Callable[[], Any]) -> Any:
         return json.loads(note.read_text())
     try:
         answer = ask()
-    except (OSError, ValueError, DatasetsError) as error:
+    except Exception as error:  # the clients raise their HTTP library's own errors too
         raise UserError(f"can't load the dataset {repo}: {first_line(error.__cause__ or error)}") from None
     storage.write_text(note, json.dumps(answer))
     return answer
@@ -64,11 +62,11 @@ def announce(repo: str, names: Sequence[str | None], split: str, max_rows: int |
     """Say how large a download is before it starts."""
     if Path(repo).exists() or offline(repo):
         return
-    from huggingface_hub import HfFileSystem, try_to_load_from_cache
-
     files, total = HfFileSystem(), 0
     for config in names:
-        shards = builder(repo, config).config.data_files[split] if split in splits(repo, config) else []
+        shards = builder(repo, config).config.data_files[split]
+        if builder(repo, config).name != "parquet":  # its rows may name any file of the repository
+            shards, max_rows = files.find(f"datasets/{repo}"), None
         for url in shards[:1] if max_rows else shards:
             place = files.resolve_path(url)
             if not try_to_load_from_cache(repo, place.path_in_repo, revision=place.revision, repo_type="dataset"):
@@ -76,6 +74,20 @@ def announce(repo: str, names: Sequence[str | None], split: str, max_rows: int |
     if total:
         more = f", and more only if --max-rows {max_rows:,} needs it" if max_rows else " (--max-rows fetches less)"
         log.info(f"Downloading {console.size(total)} of {repo} [{split}]{more}. Unpacked, it takes as much again.")
+
+
+def text_files(repo: str, config: str | None, split: str) -> list[Path]:
+    """For a repository of JSON or sheets, image folders included: download all of it, and list the split's files."""
+
+    def fetch() -> list[str]:
+        source = builder(repo, config)
+        listed = [url for url in source.config.data_files[split] if Path(url).suffix.lower() in SUFFIXES]
+        if source.name == "parquet" or not listed or Path(repo).exists():
+            return []
+        folder = Path(snapshot_download(repo, repo_type="dataset"))
+        return [str(folder / HfFileSystem().resolve_path(url).path_in_repo) for url in listed]
+
+    return list(map(Path, remembered(repo, ("files", config, split), fetch)))
 
 
 def read(repo: str, config: str | None, split: str, max_rows: int | None) -> Rows:

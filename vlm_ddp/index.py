@@ -64,7 +64,8 @@ class Source:
 
     def scan(self) -> np.ndarray:
         """Parse every row once. Examples with the same images form a group."""
-        rows, by_page = self.rows, set(PAGE_ID) <= set(self.rows.table.column_names)
+        rows = self.rows
+        by_page = rows.image_column == "image" and set(PAGE_ID) <= set(rows.table.column_names)
         if by_page:  # the page's id stands in for its bytes, which are then never read
             rows = Rows(rows.arrow.drop_columns("image"))
         file_size = lru_cache(2**16)(size_on_disk)
@@ -85,7 +86,9 @@ class Source:
             if not examples:
                 continue
             images = examples[0].images
-            key = "\0".join([p.digest() if p.data else f"{p.path}\0{p.page or 1}" for p in images]) or row
+            names = [p.digest() if p.data else f"{p.path}\0{p.page or 1}" for p in images]
+            hasher.update(repr([name.rpartition(os.sep)[2] for name in names]).encode(errors="replace"))
+            key = "\0".join(names) or row
             group = groups.setdefault(key, len(groups))
             for picture in images:
                 sizes.extend((row, len(picture.data) if picture.data else file_size(picture.path)))
@@ -181,7 +184,8 @@ class Examples(Dataset):
         return np.sort(np.unique(self.groups, return_index=True)[1])
 
     def describe(self) -> str:
-        return f"{len(self):,} questions on {np.count_nonzero(self.index['images'][self.firsts()]):,} images"
+        images, alone = np.count_nonzero(self.index["images"][self.firsts()]), np.sum(self.index["images"] == 0)
+        return f"{len(self):,} questions on {images:,} images" + (f" ({alone:,} have no image)" if alone else "")
 
     def fingerprint(self) -> str:
         """Changes with the text and the grouping. A damaged image may be replaced, and the folder moved."""

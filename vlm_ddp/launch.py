@@ -17,13 +17,12 @@ from dataclasses import dataclass
 from multiprocessing import connection, resource_tracker
 from pathlib import Path
 from typing import Any, NoReturn
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from vlm_ddp import console, cpu, stopping, storage
-from vlm_ddp.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_STOPPED, RunFailed, UserError, first_line
+from vlm_ddp.errors import EXIT_FAILED, EXIT_STOPPED, UserError, first_line
 
 OUT_OF_MEMORY = (
     "These flags need less memory, and a run may resume with them: a smaller --batch-size, --eval-batch-size, "
@@ -129,9 +128,15 @@ def meeting_point() -> Iterator[None]:
     store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     settings = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     settings["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    with mock.patch.dict(os.environ, settings):
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
         yield
-    del store
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)
+        del store
 
 
 def take_place(local_rank: int, size: int) -> Place:
@@ -184,7 +189,7 @@ def leave(status: int) -> NoReturn:
 def explain(error: Exception, who: str) -> tuple[int, str]:
     """(exit status, a message with the cause on its first line)."""
     if isinstance(error, UserError):
-        return EXIT_FAILED if isinstance(error, RunFailed) else EXIT_BAD_INPUT, f"error: {error}"
+        return error.status, f"error: {error}"
     text = str(error)
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
         return EXIT_FAILED, f"error: {who}out of memory. {OUT_OF_MEMORY}\n{first_line(error)}"
@@ -206,8 +211,9 @@ def watch(context: Any, handover: Handover) -> int:
     with stopping.on_request():
         while running and not failed:
             connection.wait([process.sentinel for process in running], timeout=0.1)
-            failed = [process for process in running if process.exitcode not in (None, 0, EXIT_STOPPED)]
-            running = [process for process in running if process.exitcode in (None, *(p.exitcode for p in failed))]
+            statuses = {process: process.exitcode for process in running}
+            failed = [process for process, status in statuses.items() if status not in (None, 0, EXIT_STOPPED)]
+            running = [process for process, status in statuses.items() if status is None]
             if stopping.requested.is_set():
                 stopping.requested.clear()
                 for process in running:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlm_ddp import sharding
+from vlm_ddp import memory, sharding
 
 EPSILON = 1e-6  # that of the `transformers.AdamW` behind Florence-2's published fine-tuning
 
@@ -46,9 +46,13 @@ def lr_factor(step: int, total_steps: int, args: Namespace) -> float:
     return floor + (1 - floor) * shape
 
 
-def clip_gradients(parameters: list[Any], max_norm: float) -> Tensor:
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float) -> Tensor:
     """Returns the norm before clipping. Unlike `clip_grad_norm_`, this takes tensors on different meshes."""
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    gradients = [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
     norm = sharding.norm(gradients)
     if max_norm:
         torch._foreach_mul_(
@@ -67,15 +71,17 @@ def local_optimizer(optimizer: torch.optim.Optimizer) -> Any:
     return getattr(optimizer, "optim", optimizer)
 
 
-def gradient_statistics(parameters: list[Any]) -> dict[str, float]:
+def gradient_statistics(optimizer: torch.optim.Optimizer) -> dict[str, float]:
+    parameters = parameters_of(optimizer)
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     zeros = [(sharding.local(gradient) == 0).sum(dtype=torch.float64) for gradient in gradients]
     norm = sharding.norm([parameter.detach() for parameter in parameters])
     return {"param_norm": norm.item(), "zero_grads": round(sharding.total(gradients, zeros).item())}
 
 
-def gigabytes_held(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, float]:
+def gigabytes_held(model: torch.nn.Module, optimizer: torch.optim.Optimizer, device: torch.device) -> dict[str, float]:
     """By this rank."""
     state = [tensor for entry in local_optimizer(optimizer).state.values() for tensor in entry.values()]
     held = {"weights_gb": list(model.parameters()), "optimizer_gb": state}
-    return {name: sum(sharding.local(tensor).nbytes for tensor in tensors) / 1e9 for name, tensors in held.items()}
+    sizes = {name: sum(sharding.local(tensor).nbytes for tensor in tensors) / 1e9 for name, tensors in held.items()}
+    return sizes | {"peak_memory_gb": memory.peak_bytes(device) / 1e9}

@@ -26,7 +26,8 @@ BODY = """<p>Images are shown as the model gets them. <mark>Marked tokens</mark>
 """
 
 
-def write(path: Path, sets: dict[str, Examples], prompter: Prompter) -> None:
+def write(path: Path, train_set: Examples, val_sets: dict[str, Examples], prompter: Prompter) -> None:
+    sets = {"training": train_set} | {f"validation on {name}": examples for name, examples in val_sets.items()}
     sections = [section(name, examples, prompter) for name, examples in sets.items()]
     for part in sections:
         log.info("\n  ".join([f"{part['name']}:", *part["facts"]]))

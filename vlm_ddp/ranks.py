@@ -14,7 +14,10 @@ from vlm_ddp.launch import Place
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision != "auto":
-        return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[precision]
+        return {
+            "bf16": torch.bfloat16,
+            "fp16": torch.float16,
+        }.get(precision, torch.float32)
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return torch.bfloat16 if cpu.has_bf16() else torch.float32
@@ -42,6 +45,12 @@ class Ranks:
         self.tensor_parallel: int = getattr(args, "tensor_parallel", 1)
         self.data_rank, self.data_ranks = place.rank // self.tensor_parallel, place.world_size // self.tensor_parallel
         self.sharded = getattr(args, "parallel", "ddp") == "fsdp" or self.tensor_parallel > 1
+        # TF32 rounds the inputs of float32 products to 10 bits: fine beside 16-bit layers, but not if fp32 is asked for.
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = args.precision != "fp32"
+
+    def __str__(self) -> str:
+        ranks = f"{self.world_size} rank{'s' * (self.world_size > 1)}"
+        return f"{ranks} ({self.device.type}, {str(self.dtype).removeprefix('torch.')})"
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)

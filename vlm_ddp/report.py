@@ -54,13 +54,21 @@ def keep_predictions(run: Path, step: int, tables: dict[str, Table]) -> None:
         save_predictions(run / "predictions" / f"{name}.{'latest' if step else 'before'}.jsonl", table)
 
 
-def write_for_run(run: Path, metrics: Table, sets: dict[str, Examples], tables: dict[str, Table]) -> None:
-    before = {}
-    for name in tables:
-        if (path := run / "predictions" / f"{name}.before.jsonl").exists():
-            with path.open(encoding="utf-8") as file:
-                before[name] = [json.loads(line) for line in file]
-    sections = [section(name, sets[name], table, before.get(name, [])) for name, table in tables.items()]
+def kept_predictions(run: Path, name: str, when: str, examples: Examples) -> Table:
+    """A resume may have changed the validation set, so only the lines that still belong to it."""
+    if not (path := run / "predictions" / f"{name}.{when}.jsonl").exists():
+        return []
+    with path.open(encoding="utf-8") as file:
+        lines = [line for line in map(json.loads, file) if line["index"] < len(examples)]
+    return [line for line in lines if examples.example(line["index"]).question == line["question"]]
+
+
+def write_for_run(run: Path, metrics: Table, sets: dict[str, Examples]) -> None:
+    sections = []
+    for name, examples in sets.items():
+        before, latest = (kept_predictions(run, name, when, examples) for when in ("before", "latest"))
+        if latest or before:
+            sections.append(section(name, examples, latest or before, before if latest else []))
     charts = [chart(metrics, "Loss", ("train_loss", "_val_loss")), chart(metrics, "Scores", ("_anls", "_exact_match"))]
     pages.write(run / "report.html", BODY, title=run.name, charts=[c for c in charts if c["lines"]], sets=sections)
 

@@ -2,17 +2,17 @@
 
 import datetime
 import json
-import os
 import platform
 import random
 import shlex
 import shutil
 import sys
+import time
 import uuid
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -64,16 +64,12 @@ def folder_of(args: Namespace) -> Path:
 def checkpoint_to_resume(args: Namespace) -> Path | None:
     """Only reads, so that every machine of a run comes to the same answer."""
     own = checkpoints.newest(folder_of(args)) if args.run_name and not args.overwrite else None
-    chosen = own
-    if args.resume_from:
-        given = Path(args.resume_from)
+    chosen, given = own, Path(args.resume_from or "")
+    # The same command again, after a pre-emption, goes on from the run's own newest checkpoint.
+    if args.resume_from and not (own and checkpoints.read_state(own)["resumed_from"] == str(given.resolve())):
         if not (chosen := given if (given / checkpoints.STATE).exists() else checkpoints.newest(given)):
-            raise UserError(
-                f"--resume-from {given} is not a checkpoint or a run's folder; --model starts from any weights"
-            )
-        if own and checkpoints.read_state(own)["resumed_from"] == str(given.resolve()):
-            chosen = own  # the same command again, after a pre-emption
-        elif own and chosen.resolve().parent != folder_of(args).resolve():
+            raise UserError(f"--resume-from {given} is not a checkpoint or a run's folder; --model takes any weights")
+        if own and chosen.resolve().parent != folder_of(args).resolve():
             raise UserError(f"{folder_of(args)} holds another run; choose another --run-name for --resume-from")
     if chosen and not (chosen / checkpoints.OPTIMIZER).exists():
         raise UserError(f"{chosen} no longer has its optimizer's state; start a new run from it with --model {chosen}")
@@ -90,10 +86,10 @@ def known_model(args: Namespace, checkpoint: Path | None) -> str | None:
 
 def model_info(args: Namespace, base: weights.Stored, prompter: Prompter) -> dict[str, Any]:
     """What a checkpoint says about itself to whoever loads it. The processor's own files hold the image size."""
-    origin = base.info.get("trained_from") or (Path(base.name).name if Path(base.name).is_absolute() else base.name)
-    info = {"trained_from": origin, "dataset": Path(args.dataset).name}
+    info = {"trained_from": base.info.get("trained_from") or base.root.public_name, "dataset": Path(args.dataset).name}
     info |= {"prompt_template": prompter.template, "max_length": prompter.max_length}
-    return info | ({"base_model": base.root.name, "loadable_base": base.root.loadable_name} if args.use_lora else {})
+    # For plain peft, an adapter names the converted copy in the cache. We can make that again from the original.
+    return info | ({"base_model": base.root.name} if args.use_lora and base.root.converted else {})
 
 
 @dataclass
@@ -113,6 +109,15 @@ class Run:
     @property
     def finished(self) -> bool:
         return self.progress.step >= self.total_steps and self.progress.row is None
+
+    @property
+    def at_milestone(self) -> bool:
+        """The end of an epoch or of the run, which is always validated and saved."""
+        return self.progress.ends_epoch or self.progress.step >= self.total_steps
+
+    @property
+    def validates(self) -> bool:
+        return self.at_milestone or self.progress.step % self.args.eval_steps == 0
 
     @classmethod
     def plan(cls, args: Namespace, checkpoint: Path | None, identity: dict[str, str], epoch_size: int) -> "Run":
@@ -142,6 +147,7 @@ class Run:
     def state(self) -> dict[str, Any]:
         resumed_from = self.args.resume_from and str(Path(self.args.resume_from).resolve())
         return {
+            "progress": asdict(self.progress),
             "settings": flags.settings(self.args),
             "identity": self.identity,
             "total_steps": self.total_steps,
@@ -151,21 +157,23 @@ class Run:
 
     def start(self) -> None:
         """All ranks call this. The first sets up the folder, and the others learn its name and must see it too."""
-        if dist.get_rank() == 0:
+        marker = f".draft-{uuid.uuid4().hex}"
+        if first := dist.get_rank() == 0:
             self.tidy()
             self.record()
-            (self.folder / (marker := f".draft-{uuid.uuid4().hex}")).touch()
-        shared = [self.args.run_name, self.progress, marker if dist.get_rank() == 0 else ""]
+            (self.folder / marker).touch()
+        shared: list[Any] = [self.args.run_name, self.progress, marker]
         dist.broadcast_object_list(shared)
         self.args.run_name, self.progress, marker = shared
+        patience = time.time() + min(65, 30 * self.args.timeout_minutes)  # NFS remembers a missing name for a minute
+        while not (self.folder / marker).exists() and time.time() < patience:
+            time.sleep(0.5)
         seen: list[Any] = [None] * self.world_size
-        dist.all_gather_object(seen, self.folder.is_dir() and marker in os.listdir(self.folder))
-        if dist.get_rank() == 0:
+        dist.all_gather_object(seen, (self.folder / marker).exists())
+        if first:
             (self.folder / marker).unlink()
         if not all(seen):
-            raise UserError(
-                f"rank {seen.index(False)} can't see {self.folder}; --output-dir must be on a disk that all machines share"
-            )
+            raise UserError(f"rank {seen.index(False)} can't see {self.folder}; --output-dir must be on a shared disk")
 
     def tidy(self) -> None:
         """Make the folder agree with the checkpoint. What a person might want back is moved, never deleted."""

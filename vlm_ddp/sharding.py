@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,6 +65,7 @@ def shard(model: Any, ranks: Ranks, across_data: bool) -> Any:
     model.place(ranks.device)
     fully_shard(model, ignored_params=whole, **options)  # the rest as one unit, which keeps tied weights tied
     register_fsdp_forward_method(model, "answer")
+    model.no_sync = partial(no_sync, model)
     return model
 
 

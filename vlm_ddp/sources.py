@@ -88,29 +88,41 @@ def split_files(path: Path) -> dict[str, list[Path]]:
 
 
 def from_files(paths: list[Path], options: Options) -> Examples:
+    return indexed(file_sources(paths, options), options)
+
+
+def file_sources(paths: list[Path], options: Options) -> list[Source]:
     given = [*options.columns.values(), *options.fields]
     if paths[0].suffix.lower() == ".parquet":  # as one table, since an image's questions may span shards
         name = str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
-        sources = [Source(name, files.read_parquet(paths), options.reading(paths[0].parent))]
-    else:
-        sheet = paths[0].suffix.lower() in files.SHEETS
-        sources = [Source(str(path), files.read(path, given), options.reading(path.parent, sheet)) for path in paths]
-    return indexed(sources, options)
+        return [Source(name, files.read_parquet(paths), options.reading(paths[0].parent))]
+    sheet = paths[0].suffix.lower() in files.SHEETS
+    return [Source(str(path), files.read(path, given), options.reading(path.parent, sheet)) for path in paths]
+
+
+def hub_splits(repo: str, config: str | None) -> dict[str, str]:
+    """The repository's name for each split, by our name."""
+    ours = {alias: name for name, aliases in SPLIT_NAMES.items() for alias in aliases.split("|")}
+    return {ours.get(theirs, theirs): theirs for theirs in hub.splits(repo, config)}
 
 
 def from_hub(repo: str, configs: list[str | None], split: str, options: Options, lenient: bool = False) -> Examples:
     for config in configs:
-        if split not in (has := hub.splits(repo, config)):
+        if split not in (has := hub_splits(repo, config)):
             raise UserError(f"{repo} has no split {split!r}, only {', '.join(has)}")
+    split = has[split]
     hub.announce(repo, configs, split, options.max_rows)
     sources = []
     for config in configs:
-        rows = hub.read(repo, config, split, options.max_rows)
-        name = f"{Path(repo).name}{f':{config}' if config else ''} [{split}]"
-        # A stranger's rows must not be able to name the user's files: paths count only inside this folder.
-        reading = options.reading(hub.downloads())
-        reading.confined = True
-        sources.append(Source(name, rows, reading, local=False, lenient=lenient))
+        if paths := hub.text_files(repo, config, split):  # `datasets` would read 007 as a number
+            sources += file_sources(paths, options)
+        else:
+            rows = hub.read(repo, config, split, options.max_rows)
+            name = f"{Path(repo).name}{f':{config}' if config else ''} [{split}]"
+            sources.append(Source(name, rows, options.reading(hub.downloads()[0]), local=False, lenient=lenient))
+    for source in sources:  # a stranger's rows must not be able to name the user's own pictures
+        allowed = [*hub.downloads(), *([options.image_root] if options.image_root else [])]
+        source.reading.confined = tuple(os.path.abspath(folder) + os.sep for folder in allowed)
     return indexed(sources, options)
 
 

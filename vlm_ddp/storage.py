@@ -10,12 +10,17 @@ from pathlib import Path
 import xxhash
 from filelock import FileLock
 
+from vlm_ddp.errors import UserError
+
 
 def cache_root() -> Path:
     """Everything here can be made again. It derives from users' documents, so only they may read it."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vlm-ddp"
     root = Path(os.environ.get("VLM_DDP_CACHE") or default)
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"can't make the cache {root}: {error.strerror}; set VLM_DDP_CACHE to another folder") from None
     return root
 
 

@@ -38,6 +38,10 @@ class Stored:
         """What plain `transformers` needs to load this."""
         return str(self.folder) if self.converted else self.name
 
+    @property
+    def public_name(self) -> str:
+        return Path(self.name).name if Path(self.name).is_absolute() else self.name
+
     def config(self) -> Any:
         from transformers import AutoConfig
 
@@ -106,7 +110,7 @@ def fetch(repo: str, patterns: list[str]) -> Path:
 
     try:
         return Path(snapshot_download(repo, allow_patterns=patterns, ignore_patterns="*/*"))
-    except (OSError, ValueError) as error:
+    except Exception as error:  # the client raises its HTTP library's own errors too
         raise UserError(f"the model {repo} is not a folder, and the Hub says: {first_line(error)}") from None
 
 

@@ -16,7 +16,7 @@ max_new_tokens: 4
 nproc: 1
 precision: fp32
 attention: auto
-eval_batch_size: 32
+eval_batch_size: 128
 pack_tokens: 16384
 pack_images: 32
 num_workers: null

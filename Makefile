@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint test-slow test-cuda
+
+demo: .venv/installed
+	$(BIN)/python train_ddp.py --dataset demo --model HuggingFaceTB/SmolVLM-256M-Instruct --use-lora \
+		--image-size 512 --epochs 2
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q -n 2
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -q -s -m slow
+
+test-cuda: .venv/installed-dev
+	VLM_DDP_TEST_CUDA=1 $(BIN)/pytest -q -rs tests/test_cuda.py
+
+.venv/installed: requirements.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements.txt
+	touch $@
+
+.venv/installed-dev: .venv/installed pyproject.toml
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
