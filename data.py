@@ -106,7 +106,7 @@ class Splits:
             self.own = list(sources.hub_splits(self.kind, self.configs[0] if self.configs else None))
         else:
             raise UserError(
-                f"the dataset {dataset} is not a file or folder here, a Hub id, or docvqa, cauldron, vqainstruct or demo"
+                f"the dataset {dataset} is not a file, a folder, a Hub id, or docvqa, cauldron, vqainstruct or demo"
             )
 
     def read(self, split: str) -> Examples:
@@ -128,10 +128,10 @@ class Splits:
             raise UserError(f"{self.name} has its own validation split; drop --split-ratios and --split-by")
         if "test" in self.own and "validation" not in self.own and (self.options.split_ratios or DEFAULT_RATIOS)[2]:
             raise UserError(f"{self.name} has its own test split; give --split-ratios two shares, such as 95,5")
-        if split in splits.NAMES and "validation" not in self.own and whole in self.own and (hold_out or asked):
-            if split == "train" or split not in self.own:
-                self.made = self.made or splits.make(self.read(whole), self.options, DEFAULT_RATIOS)
-                return self.made[split]
+        divided = "validation" not in self.own and whole in self.own and (hold_out or asked)
+        if divided and split in splits.NAMES and (split == "train" or split not in self.own):
+            self.made = self.made or splits.make(self.read(whole), self.options, DEFAULT_RATIOS)
+            return self.made[split]
         split = whole if split == "train" else split
         if split not in self.own:
             raise UserError(f"{self.name} has no {split} split, only {', '.join(self.own)}")
@@ -154,7 +154,9 @@ def load(args: Namespace) -> tuple[Examples, dict[str, Examples]]:
     unsplit = dataclasses.replace(options, split_ratios=None, split_by=None, max_rows=None)
     named = [(name, Splits(entry.dataset, entry.options)) for name, entry in plan.validation.items()]
     if args.val_dataset:
-        pairs = [("", text) if Path(text).exists() else text.rpartition("=")[::2] for text in args.val_dataset]
+        pairs = [
+            text.split("=", 1) if "=" in text and not Path(text).exists() else ["", text] for text in args.val_dataset
+        ]
         named = [(name, Splits(source, unsplit)) for name, source in pairs]
     own = [Splits(entry.dataset, entry.options) for entry in plan.sources]
     hold_out = args.validation and not named

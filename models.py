@@ -90,9 +90,9 @@ class VisionLanguageModel(nn.Module):
                 page.features = cached.to(page.pixels.device)
             else:
                 features = self.tower(page.pixels, [page])
-                page.features = (features if "projector" in self.trained else self.part("projector")(features)).to(
-                    self.dtype
-                )
+                if "projector" not in self.trained:
+                    features = self.part("projector")(features)
+                page.features = features.to(self.dtype)
                 if self.cache and page.keep:
                     self.cache.add(page, page.features)
         return page.features

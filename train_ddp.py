@@ -297,7 +297,8 @@ def validate_and_log(job: Job, state: State) -> None:
     """Complete this step's row of metrics. If a stop comes first, the row is saved, and the resume starts here."""
     args, progress, model = job.run.args, job.run.progress, state.model
     assert progress.row is not None
-    generate, predictions = args.val_metrics == "all", {}
+    generate = args.val_metrics == "all"
+    predictions: dict[str, list[dict[str, Any]]] = {}
     with state.meter.paused():
         for name, examples in job.val_sets.items() if job.run.validates else ():
             state.journal.bar.set_postfix_str(f"validating on {name}")

@@ -85,6 +85,8 @@ def run(name: str, trainer: str, seed: int, args: argparse.Namespace) -> dict[st
         (file := args.work / "job.json").write_text(json.dumps(job))
         command = [python_for(peer, args.environments), ROOT / "benchmarks" / "peers.py", peer, file]
     result = {"job": name, "trainer": trainer, "seed": seed, **timed(command, output), "hardware": hardware()}
+    for file in output.rglob("benchmark.json") if torch.cuda.is_available() else ():
+        result["peak_gb"] = json.loads(file.read_text())["peak_memory_gb"]  # on a GPU, its memory is what counts
     if not work.lora:  # gigabytes that nobody reads
         shutil.rmtree(output)
     return result | {"output": str(output)}

@@ -48,7 +48,7 @@ def utilisation(dataset: str) -> None:
         model.look(seen.pages)
         language = rate(lambda: model(seen).backward(), device)
     print(
-        f"bf16 products: {peak:.0f} GFLOP/s. Vision tower: {tower / peak:.0%} of that. Language step: {language / peak:.0%}.\n"
+        f"Of {peak:.0f} GFLOP/s in bf16, the tower gets {tower / peak:.0%} and a language step {language / peak:.0%}."
     )
 
 

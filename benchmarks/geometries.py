@@ -21,7 +21,8 @@ def turns(user: str, assistant: str, image: str, prompt: str) -> str:
         return content.join(f"{{{{ {side!r} }}}}" for side in shape.split("{}"))
 
     return (
-        f"{{% for m in messages %}}{{% if m.role == 'assistant' %}}{turn(assistant)}{{% else %}}{turn(user)}{{% endif %}}"
+        f"{{% for m in messages %}}{{% if m.role == 'assistant' %}}{turn(assistant)}"
+        f"{{% else %}}{turn(user)}{{% endif %}}"
         f"{{% endfor %}}{{% if add_generation_prompt %}}{{{{ {prompt!r} }}}}{{% endif %}}"
     )
 

@@ -19,7 +19,7 @@ DEVICE = "cuda" if CUDA else "cpu"
 Job = SimpleNamespace
 
 
-def rows(job: Job, split: str) -> list[dict[str, str]]:
+def rows(job: Job, split: str) -> Any:
     lines = map(json.loads, Path(job.data, f"{split}.jsonl").read_text().splitlines())
     return [
         {"image": str(Path(job.data, r["image"])), "question": r["question"], "answer": r["answers"][0]} for r in lines
@@ -112,7 +112,7 @@ def plain(job: Job) -> None:
         options = {"shuffle": split == "train", "num_workers": job.workers, "pin_memory": CUDA}
         return torch.utils.data.DataLoader(
             rows(job, split), size, collate_fn=lambda b: collate(processor, b), **options
-        )  # type: ignore[arg-type]
+        )
 
     def loss(batch: dict[str, torch.Tensor]) -> torch.Tensor:
         with torch.autocast(DEVICE, torch.bfloat16):
@@ -265,4 +265,7 @@ def generate(job: Job) -> None:
 
 if __name__ == "__main__":
     TRAINERS = {"plain": plain, "trainer": trainer, "trl": trl, "swift": swift, "generate": generate}
-    TRAINERS[sys.argv[1]](Job(**json.loads(Path(sys.argv[2]).read_text())))
+    TRAINERS[sys.argv[1]](job := Job(**json.loads(Path(sys.argv[2]).read_text())))
+    if CUDA:
+        peak = torch.cuda.max_memory_allocated() / 1e9
+        Path(job.output, "benchmark.json").write_text(json.dumps({"peak_memory_gb": peak}))

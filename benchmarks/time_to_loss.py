@@ -49,7 +49,8 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=ROOT / "benchmarks" / ".work")
     args = parser.parse_args()
     console.setup()
-    results = list({r["output"]: r for r in read_results(args.work) if r["job"] == "lora-3"}.values())
+    runs = {r["output"]: r for r in read_results(args.work) if r["job"] == "lora-3"}.values()
+    results = [r for r in runs if " " not in r["trainer"] or "--questions-per-image" in r["trainer"]]
     with launch.meeting_point():
         curves(results, args.data, args.work / "models" / "smolvlm-512")
     (args.work / "curves.json").write_text(json.dumps(results))

@@ -1,6 +1,8 @@
 import csv
 import json
+import os
 import shutil
+import subprocess
 from html.parser import HTMLParser
 
 import pytest
@@ -141,3 +143,16 @@ def test_the_preview_counts_and_marks_the_trained_tokens_without_loading_weights
     assert_text_stays_text(page := Page(tmp_path / "p.html"))
     assert len(marked := page.marked[1:]) == 3  # the first is the legend
     assert all("</td><u>" in text and "script" not in text for text in marked)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_in_a_real_browser_users_text_stays_text(tiny, hostile, tmp_path):
+    folder = train(tiny("smolvlm"), hostile, tmp_path / "run", "--val-dataset", hostile, "--max-steps", 1)
+    train(tiny("smolvlm"), hostile, folder, "--no-validation", "--preview", folder / "preview.html")
+    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
+    browser = ["chromium", "--headless", "--no-first-run", f"--user-data-dir={tmp_path / 'browser'}"]
+    browser += [f"--disable-{name}" for name in quiet] + ["--no-sandbox"] * (os.geteuid() == 0)
+    for name in ("report.html", "preview.html"):
+        with (tmp_path / "built.html").open("w") as file:
+            subprocess.run([*browser, "--dump-dom", (folder / name).as_uri()], stdout=file, check=True, timeout=120)
+        assert_text_stays_text(Page(tmp_path / "built.html"))

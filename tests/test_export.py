@@ -74,7 +74,8 @@ from transformers import AutoModelForImageTextToText as Model, AutoProcessor
 for name in sys.argv[2:]:
     processor = AutoProcessor.from_pretrained(name)
     if "lora" in name.split("/")[-2]:
-        model = PeftModel.from_pretrained(Model.from_pretrained(PeftConfig.from_pretrained(name).base_model_name_or_path), name)
+        base = PeftConfig.from_pretrained(name).base_model_name_or_path
+        model = PeftModel.from_pretrained(Model.from_pretrained(base), name)
     else:
         model = Model.from_pretrained(name)
     for row in map(json.loads, open(sys.argv[1] + "/validation.jsonl")):

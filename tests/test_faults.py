@@ -21,7 +21,7 @@ KILLS = 25  # in each of four set-ups
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("mode", [(), ("--use-lora",)], ids=["full", "lora"])
 def test_runs_killed_at_random_moments_end_on_the_unbroken_weights(tiny, docs, tmp_path, monkeypatch, ranks, mode):
-    """Dropout is on, every step is saved, and each run starts with an empty cache. A run may be killed several times."""
+    """Dropout is on, every step is saved, and each run starts with an empty cache. Kills may repeat in a run."""
     more = (*mode, "--dropout", 0.1, "--global-batch-size", 4, "--save-steps", 1, "--epochs", 3, "--eval-steps", 3)
 
     def attempt(folder, kill_after=None):

@@ -189,12 +189,22 @@ DAY = datetime.datetime(2018, 2, 1, 14, 5)
 @pytest.mark.parametrize(
     ("value", "form", "shown"),
     [
-        (9, "0.00", "9.00"), (7, "000", "007"), (9.5, "General", "9.5"), (12, "General", "12"), (0.1 + 0.2, "General", "0.3"),
-        (1234.5, '"$"#,##0.00', "$1,234.50"), (-3, "#,##0.00_);[Red](#,##0.00)", "(3.00)"), (0.125, "0.0%", "12.5%"),
-        (2.675, "0.00 [$€-407]", "2.68 €"), (DAY, "d/m/yyyy", "1/2/2018"), (DAY, "dd-mmm-yy hh:mm", "01-Feb-18 14:05"),
-        (DAY, "yyyy\\-mm\\-dd", "2018-02-01"), (DAY, "mm-dd-yy", None), ("#DIV/0!", "General", None),
+        (9, "0.00", "9.00"),
+        (7, "000", "007"),
+        (9.5, "General", "9.5"),
+        (12, "General", "12"),
+        (0.1 + 0.2, "General", "0.3"),
+        (1234.5, '"$"#,##0.00', "$1,234.50"),
+        (-3, "#,##0.00_);[Red](#,##0.00)", "(3.00)"),
+        (0.125, "0.0%", "12.5%"),
+        (2.675, "0.00 [$€-407]", "2.68 €"),
+        (DAY, "d/m/yyyy", "1/2/2018"),
+        (DAY, "dd-mmm-yy hh:mm", "01-Feb-18 14:05"),
+        (DAY, "yyyy\\-mm\\-dd", "2018-02-01"),
+        (DAY, "mm-dd-yy", None),
+        ("#DIV/0!", "General", None),
     ],
-)  # fmt: skip
+)
 def test_a_workbook_cell_is_what_excel_shows_or_an_error_that_names_it(tmp_path, value, form, shown):
     book = openpyxl.Workbook()
     for row in (["Receipts"], [], ["Image", "Total"], ["a.png", value]):
@@ -213,8 +223,11 @@ def test_a_sheet_with_a_column_per_field_asks_for_each_and_counts_empty_cells(ti
         "File;Invoice_Date;Total;Who paid?\nimages/0.png;1/2/2018;9,00;N/A\nimages/1.png;;007;\n"
     )
     assert [(turns[0][0][1:], turns[0][1], group) for _, turns, group in read(path)] == [
-        ("What is the invoice date?", "1/2/2018", 0), ("What is the total?", "9,00", 0), ("Who paid?", "N/A", 0), ("What is the total?", "007", 1),
-    ]  # fmt: skip
+        ("What is the invoice date?", "1/2/2018", 0),
+        ("What is the total?", "9,00", 0),
+        ("Who paid?", "N/A", 0),
+        ("What is the total?", "007", 1),
+    ]
     assert len(read(path, fields=("total",))) == 2
     train(tiny("smolvlm"), path, folder / "run", "--no-validation", "--max-steps", 1)
     assert "2 empty cells" in capsys.readouterr().out
@@ -279,16 +292,17 @@ def test_one_message_lists_every_bad_row_and_skipping_is_counted(tiny, folder, c
         "2 image markers": SHAPES["llava"]("images/0.png", "<image> Q?", "x"),
         "must alternate": {"messages": [typed("assistant", "x")]},
         "is a URL": good | {"image": "https://example.com/a.png"},
+        "over the limit of 1,000,000": good | {"question": "x" * 1_000_001},
         "surrogates": good | {"question": "\ud800"},
     }
     path = write_rows(folder / "rows.jsonl", [*faults.values(), *FLAT])
     path.write_text("\n" + path.read_text() + "{broken\n")
     train(tiny("smolvlm"), path, folder / "run", "--no-validation", status=2)
     lines = capsys.readouterr().err.splitlines()
-    for row, cause in [*enumerate(faults, 2), (18, "not valid JSON")]:
+    for row, cause in [*enumerate(faults, 2), (19, "not valid JSON")]:
         assert any(f"rows.jsonl, row {row}: " in line and cause in line for line in lines), (cause, lines)
     train(tiny("smolvlm"), path, folder / "run", "--no-validation", "--skip-bad-rows", "--epochs", 1)
-    assert "Skipping 11 bad rows" in capsys.readouterr().out
+    assert "Skipping 12 bad rows" in capsys.readouterr().out
 
 
 def load(*words):

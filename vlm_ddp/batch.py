@@ -49,5 +49,6 @@ def with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> 
     if isinstance(value, list) and value and dataclasses.is_dataclass(value[0]):
         return [with_tensors(item, change) for item in value]
     if dataclasses.is_dataclass(value):
-        return type(value)(**{name: with_tensors(item, change) for name, item in vars(value).items()})  # type: ignore[operator]
+        kind: Any = type(value)
+        return kind(**{name: with_tensors(item, change) for name, item in vars(value).items()})
     return value

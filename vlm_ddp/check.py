@@ -61,7 +61,7 @@ def bad_images(examples: Examples) -> Iterator[tuple[int, str]]:
     firsts = examples.firsts()
     local = np.array([source.local for source in examples.sources])[examples.index["source"][firsts]]
     firsts = firsts[local & (examples.index["images"][firsts] > 0)]
-    causes = {}
+    causes: dict[int, str] = {}
     bar = console.progress(total=len(firsts), desc="Checking images", unit="image")
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads, bar:
         for start in range(0, len(firsts), 256):

@@ -1,4 +1,4 @@
-"""A checkpoint folder: written whole or not at all, and read without running code. docs/checkpoints.md has the format."""
+"""A checkpoint folder: whole or absent, and read without running code. docs/checkpoints.md has the format."""
 
 import json
 import os
@@ -82,7 +82,7 @@ def failing_cleanly(draft: Path, folder: Path) -> Iterator[None]:
     except (OSError, SafetensorError, dcp.CheckpointException) as error:
         causes = [cause for cause, _ in error.failures.values()] if hasattr(error, "failures") else [error]
         raise RunFailed(
-            f"can't write {folder}: {first_line(causes[0])}. Earlier checkpoints are whole; free some disk space and resume"
+            f"can't write {folder}: {first_line(causes[0])}. Earlier checkpoints are whole; free space and resume"
         ) from None
     finally:
         if dist.get_rank() == 0:
@@ -120,7 +120,7 @@ def save_optimizer(model: Any, optimizer: Any, folder: Path) -> None:
 def restore_optimizer(model: Any, optimizer: Any, checkpoint: Path) -> None:
     """Each rank reads the pieces that it needs, whatever layout wrote them."""
     local, reader = optimizing.local_optimizer(optimizer), dcp.HuggingFaceStorageReader(str(checkpoint / OPTIMIZER))
-    saved, wanted = reader.read_metadata().state_dict_metadata, {}
+    saved, wanted = reader.read_metadata().state_dict_metadata, dict[str, torch.Tensor]()
     for name, parameter in named_parameters(model, optimizer).items():
         state = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
         local.state[parameter] = {"step": torch.zeros((), device=parameter.device), **state}

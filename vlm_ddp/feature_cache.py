@@ -27,7 +27,7 @@ def key(tensors: Iterable[Tensor], settings: object) -> str:
     libraries = [version(name) for name in ("torch", "torchvision", "transformers", "pillow", "pypdfium2")]
     hasher = xxhash.xxh3_128(repr((settings, libraries)).encode() + Path(images.__file__).read_bytes())
     for tensor in tensors:
-        hasher.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy())
+        hasher.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
     return hasher.hexdigest()
 
 

@@ -64,7 +64,7 @@ class Parser(argparse.ArgumentParser):
         if action.nargs == 0:
             if not isinstance(value, bool):
                 raise UserError(f"{key} must be true or false, not {value!r}")
-            return action.option_strings[:1] if value else action.option_strings[1:]
+            return [*action.option_strings[:1]] if value else [*action.option_strings[1:]]
         values = [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else value
         if not isinstance(values, list):
             return [f"{flag}={values}"]

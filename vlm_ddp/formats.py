@@ -30,6 +30,7 @@ ROLES = {
 }
 KNOWN_COLUMNS = {name for names in ROLES.values() for name in names}
 SPEAKERS = {"user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant", "system": "system"}
+MAX_CHARACTERS = 1_000_000  # in one question or answer: far more than any of these models can read
 DEFAULT_PROMPTS = ("Describe this image.",)
 
 
@@ -152,6 +153,8 @@ def text(value: Any) -> str:
         if isinstance(value, dict | list | bytes):
             raise BadRow(f"expected text, found {str(value)[:60]}")
         value = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if len(value) > MAX_CHARACTERS:
+        raise BadRow(f"a text has {len(value):,} characters, over the limit of {MAX_CHARACTERS:,}")
     return value.replace(IMAGE, "").replace("\r\n", "\n").strip()
 
 

@@ -68,7 +68,7 @@ def announce(repo: str, names: Sequence[str | None], split: str, max_rows: int |
         if builder(repo, config).name != "parquet":  # its rows may name any file of the repository
             shards, max_rows = files.find(f"datasets/{repo}"), None
         for url in shards[:1] if max_rows else shards:
-            place = files.resolve_path(url)
+            place: Any = files.resolve_path(url)
             if not try_to_load_from_cache(repo, place.path_in_repo, revision=place.revision, repo_type="dataset"):
                 total += files.size(url)
     if total:
@@ -85,7 +85,8 @@ def text_files(repo: str, config: str | None, split: str) -> list[Path]:
         if source.name == "parquet" or not listed or Path(repo).exists():
             return []
         folder = Path(snapshot_download(repo, repo_type="dataset"))
-        return [str(folder / HfFileSystem().resolve_path(url).path_in_repo) for url in listed]
+        places: list[Any] = [HfFileSystem().resolve_path(url) for url in listed]
+        return [str(folder / place.path_in_repo) for place in places]
 
     return list(map(Path, remembered(repo, ("files", config, split), fetch)))
 

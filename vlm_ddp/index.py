@@ -110,7 +110,7 @@ class Source:
         answer_bytes = byte_counts([chunk.flatten() for chunk in texts.chunks], "assistant")
         image_bytes = byte_counts([chunk.flatten() for chunk in images.chunks])
         self.sizes = np.stack([np.repeat(rows, image_counts), image_bytes], axis=1).astype(np.int64)
-        self.text_hash = xxhash.xxh3_64_hexdigest(self.sizes)
+        self.text_hash = xxhash.xxh3_64_hexdigest(self.sizes.tobytes())
         return [row, part, row, image_counts[row], np.ones_like(row), answer_bytes]
 
 
@@ -190,5 +190,5 @@ class Examples(Dataset):
     def fingerprint(self) -> str:
         """Changes with the text and the grouping. A damaged image may be replaced, and the folder moved."""
         hasher = xxhash.xxh3_64(repr([self.quotas, [source.text_hash for source in self.sources]]).encode())
-        hasher.update(np.ascontiguousarray(self.index).view(np.uint8))
+        hasher.update(np.ascontiguousarray(self.index).view(np.uint8).data)
         return hasher.hexdigest()

@@ -26,7 +26,7 @@ from vlm_ddp.errors import EXIT_FAILED, EXIT_STOPPED, UserError, first_line
 
 OUT_OF_MEMORY = (
     "These flags need less memory, and a run may resume with them: a smaller --batch-size, --eval-batch-size, "
-    "--pack-tokens or --image-size, --activation-checkpointing, --parallel fsdp. A new run may use --use-lora or --qlora."
+    "--pack-tokens or --image-size, --activation-checkpointing, --parallel fsdp. A new run may use LoRA or --qlora."
 )
 
 
@@ -114,7 +114,6 @@ def prepared(prepare: Callable[[Namespace], Any], args: Namespace) -> Iterator[H
             if os.environ["LOCAL_RANK"] == "0":
                 handover.job = prepare(args)
                 handover.put(handover.job)
-                stack.callback((handover.folder / "job").unlink)
         else:
             handover.job = prepare(args)
         yield handover
@@ -156,11 +155,12 @@ def take_place(local_rank: int, size: int) -> Place:
 def as_rank(local_rank: int, work: Callable[[Place, Any], int], handover: Handover) -> int:
     """Run `work`. In a run of several ranks this is the rest of the process's life."""
     alone = handover.world_size == 1
-    if not alone:
+    if handover.folder:  # we have a launcher, be it this command or torchrun
         stopping.follow_parent()
         gc.freeze()
     place = take_place(local_rank, handover.world_size)
     console.setup(speaks=place.rank == 0)
+    failed = False
     try:
         job = handover.get()
         with stopping.on_request():
@@ -172,8 +172,11 @@ def as_rank(local_rank: int, work: Callable[[Place, Any], int], handover: Handov
             print(message, file=sys.stderr)
         else:  # before our sockets close: the other ranks' errors come later, and only say that we are gone
             storage.write_text(handover.folder / f"error-{time.monotonic_ns():020}", f"{status}{message}")
-        if not alone:
-            leave(status)
+        failed = True
+    if handover.folder and handover.job:  # this rank prepared it under torchrun, which never removes its folder
+        (handover.folder / "job").unlink()
+    if failed and not alone:
+        leave(status)
     if dist.is_initialized():
         dist.destroy_process_group()
     return status if alone else leave(status)
@@ -207,7 +210,7 @@ def explain(error: Exception, who: str) -> tuple[int, str]:
 def watch(context: Any, handover: Handover) -> int:
     """Wait for the spawned ranks, pass on requests to stop, and end them all if one fails."""
     assert handover.folder
-    running, failed = list(context.processes), []
+    running, failed = list(context.processes), list[Any]()
     with stopping.on_request():
         while running and not failed:
             connection.wait([process.sentinel for process in running], timeout=0.1)

@@ -2,7 +2,9 @@
 
 import resource
 import sys
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 LOGITS_AT_ONCE = 2**25  # 128 MB in float32
 
 
-def summed_cross_entropy(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
+def summed_cross_entropy(head: Any, hidden: Tensor, targets: Tensor) -> Tensor:
     """Long answers over a large vocabulary go in chunks, whose logits are computed again for the backward pass.
 
     `F.linear_cross_entropy` chunks too, but it takes a bare weight, and the head may carry an adapter.
@@ -21,7 +23,7 @@ def summed_cross_entropy(head: nn.Module, hidden: Tensor, targets: Tensor) -> Te
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(head(hidden).float(), targets, reduction="sum")
 
-    rows = max(1, LOGITS_AT_ONCE // head.out_features)  # type: ignore[operator]
+    rows = max(1, LOGITS_AT_ONCE // head.out_features)
     if len(targets) <= rows:
         return loss(hidden, targets)
     chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
@@ -43,7 +45,7 @@ def checkpoint_activations(model: nn.Module) -> None:
         layer.forward = partial(recomputed, layer.forward)
 
 
-def recomputed(forward: nn.Module, *args: object, **kwargs: object) -> object:
+def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # The re-entrant kind gives no gradient to adapters behind frozen inputs, and confuses DDP.

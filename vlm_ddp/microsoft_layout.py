@@ -60,7 +60,7 @@ def convert(source: Path, weight_files: list[Path], target: Path) -> None:
         "max_position_embeddings": vision["image_pos_embed"]["max_pos_embeddings"],
     }
 
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for file in weight_files:
         tensors |= load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
     if tensors.pop("language_model.final_logits_bias", torch.zeros(1)).any():

@@ -16,22 +16,13 @@ from vlm_ddp.prompts import Page, Prompter, Tokens
 
 MEASURED_IMAGES, SHOWN_IMAGES = 200, 8
 
-BODY = """<p>Images are shown as the model gets them. <mark>Marked tokens</mark> train; the rest is only read.
-{% for set in sets %}<h2>{{ set.name }}</h2><ul>{% for line in set.facts %}<li>{{ line }}{% endfor %}</ul>
-{% for sources, sequences in set.images %}<section><div class="{{ 'tiles' if sources|length > 1 }}">
-{% for source in sources %}<img src="{{ source }}" alt="what the model gets">{% endfor %}</div><div>
-{% for where, cut, pieces in sequences %}<small>{{ where }}</small>{% if cut %} <span class="wrong">{{ cut }} prompt tokens are cut</span>{% endif %}
-<pre>{% for text, kind in pieces %}{% if kind == "trains" %}<mark>{{ text }}</mark>{% elif kind == "image" %}<i>{{ text }}</i>{% else %}{{ text }}{% endif %}{% endfor %}</pre>
-{% endfor %}</div></section>{% endfor %}{% endfor %}
-"""
-
 
 def write(path: Path, train_set: Examples, val_sets: dict[str, Examples], prompter: Prompter) -> None:
     sets = {"training": train_set} | {f"validation on {name}": examples for name, examples in val_sets.items()}
     sections = [section(name, examples, prompter) for name, examples in sets.items()]
     for part in sections:
         log.info("\n  ".join([f"{part['name']}:", *part["facts"]]))
-    pages.write(path, BODY, title="What the model sees", sets=sections)
+    pages.write(path, "preview.html", title="What the model sees", sets=sections)
     log.info(f"Examples are in {path}.")
 
 
@@ -59,7 +50,8 @@ def section(name: str, examples: Examples, prompter: Prompter) -> dict[str, Any]
     facts = [
         examples.describe(),
         f"questions per image: {spread(np.unique(examples.groups, return_counts=True)[1])}",
-        f"tokens in {len(sequences):,} of them: {spread([len(s.ids) for _, s in sequences])}; the limit is {prompter.max_length:,}",
+        f"tokens in {len(sequences):,} of them: {spread([len(s.ids) for _, s in sequences])}",
+        f"the length limit: {prompter.max_length:,}",
         f"image tokens: {spread([sum(len(page.tokens) for page in s.pages) for _, s in sequences])}",
         f"answer tokens: {spread([s.trains.sum() for _, s in sequences])}",
         f"prompts that would be shortened: {len(cut):,}" + (f", such as {cut[0]}" if cut else ""),

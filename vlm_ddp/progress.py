@@ -70,8 +70,8 @@ class Losses:
             loss, norm = values.tolist()
             if not math.isfinite(loss) or not (math.isfinite(norm) or self.overflows_expected):
                 raise RunFailed(
-                    f"the loss ({loss}) or gradient norm ({norm}) of step {step} is not finite. No weight or checkpoint "
-                    "took it in. Resume with a lower --lr, or with --precision bf16 or fp32"
+                    f"the loss ({loss}) or gradient norm ({norm}) of step {step} is not finite. No weight or "
+                    "checkpoint took it in. Resume with a lower --lr, or with --precision bf16 or fp32"
                 )
             self.progress.epoch_loss += loss
             self.progress.epoch_tokens += tokens

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import jinja2
 import numpy as np
 import torch
 from PIL import Image
@@ -222,6 +223,12 @@ class ChatPrompter(Prompter):
         pixels = inputs["pixel_values"]  # [tiles, 3, side, side]; for Qwen2-VL [patches, values]
         return Page(key, inputs["input_ids"][0].tolist(), grid, pixels[0] if pixels.ndim == 5 else pixels)
 
+    def render(self, messages: list[dict[str, Any]], **options: bool) -> str:
+        try:
+            return self.processor.apply_chat_template(messages, tokenize=False, **options)
+        except jinja2.TemplateError as error:
+            raise BadRow(f"the model's chat template refuses this conversation: {error}") from None
+
     def outline(self, system: bool, shapes: tuple[str, ...]) -> list[tuple[str | int, int]]:
         """The template's text around numbered slots, for turns shaped like "IIT": two images, then text.
 
@@ -239,9 +246,9 @@ class ChatPrompter(Prompter):
         prompts = []
         for shape in shapes:
             messages.append(message("user", shape))
-            prompts.append(self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+            prompts.append(self.render(messages, add_generation_prompt=True))
             messages.append(message("assistant", "T"))
-        whole = self.processor.apply_chat_template(messages, tokenize=False)
+        whole = self.render(messages)
         if whole.count("\0") != 2 * next(slots) or not all(map(whole.startswith, prompts)):
             raise BadRow("the model's chat template drops or rewrites a part of this conversation")
 
@@ -287,7 +294,7 @@ class ChatPrompter(Prompter):
         return [self.fit(ids, kinds, pages, counted=np.ones(len(ids), bool), spare=generate)]
 
     def may_not_fit(self, images: np.ndarray, turns: np.ndarray, answer_bytes: np.ndarray) -> np.ndarray:
-        per_turn = len(self.template) + sum(len(str(part)) for part, _ in self.outline(True, ("IT",)))
+        per_turn = len(self.template) + 2 * sum(len(str(part)) for part, _ in self.outline(False, ("IT",)))
         return images * len(self.largest_page.tokens) + turns * per_turn + answer_bytes > self.max_length
 
     @property

@@ -45,7 +45,7 @@ class Ranks:
         self.tensor_parallel: int = getattr(args, "tensor_parallel", 1)
         self.data_rank, self.data_ranks = place.rank // self.tensor_parallel, place.world_size // self.tensor_parallel
         self.sharded = getattr(args, "parallel", "ddp") == "fsdp" or self.tensor_parallel > 1
-        # TF32 rounds the inputs of float32 products to 10 bits: fine beside 16-bit layers, but not if fp32 is asked for.
+        # TF32 rounds the inputs of float32 products to 10 bits: fine beside 16-bit layers, not if fp32 is asked for.
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = args.precision != "fp32"
 
     def __str__(self) -> str:

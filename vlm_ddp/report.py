@@ -14,35 +14,6 @@ Table = list[dict[str, Any]]
 IMAGES_SHOWN, FIELDS_SHOWN = 30, 40
 COLOURS = ("#2456c9", "#d1600f", "#14713d", "#8b3fc4", "#b3261e", "#5b6575")
 
-BODY = """
-{% for chart in charts %}<svg viewBox="0 0 520 {{ 250 + 14 * chart.lines|length }}" width="520" role="img" style="vertical-align: top">
-<text x="50" y="14" font-size="14" font-weight="600">{{ chart.title }}</text>
-{% for y, label in chart.ticks %}<path d="M50 {{ y }}H500" stroke="#e3e6ec"/>
-<text x="44" y="{{ y + 4 }}" text-anchor="end">{{ label }}</text>{% endfor %}
-<text x="50" y="236">0</text><text x="500" y="236" text-anchor="end">step {{ chart.steps }}</text>
-{% for line in chart.lines %}<g fill="{{ line.colour }}">
-<polyline points="{% for x, y in line.points %}{{ x }},{{ y }} {% endfor %}" fill="none" stroke="{{ line.colour }}" stroke-width="2"/>
-{% if line.points|length < 40 %}{% for x, y in line.points %}<circle cx="{{ x }}" cy="{{ y }}" r="3"/>{% endfor %}{% endif %}
-<text x="50" y="{{ 240 + 14 * loop.index }}">&#9632; {{ line.name }}</text></g>{% endfor %}</svg>{% endfor %}
-{% for set in sets %}<h2>{{ set.name }}</h2>
-{% if set.scores %}<table><tr><th>field<th>questions<th>ANLS<th>exact match
-{% for field, count, now, before in set.scores %}<tr><td>{{ field }}<td>{{ count }}
-{%- for key in ("anls", "exact_match") %}<td class="figure">
-{%- if before %}{{ "%.3f"|format(before[key]) }} &rarr; {% endif %}<b>{{ "%.3f"|format(now[key]) }}</b>{% endfor %}
-{%- endfor %}</table>{% endif %}
-<p><small>{{ set.images|length }} of {{ set.total }} images{% if set.scores %}, worst first{% endif %}.</small>
-{% for sources, lines in set.images %}<section><div>{% for source in sources %}<img src="{{ source }}" alt="the document">{% endfor %}
-<br><small>{{ lines[0].where }}</small></div><div><table>
-<tr><th>question{% if set.scores %}<th>expected{% endif %}{% if set.compared %}<th>before<th>after{% else %}<th>answer{% endif %}
-{%- if set.scores %}<th>ANLS{% endif %}
-{% for line in lines %}<tr><td>{{ line.question }}{% if set.scores %}<td>{{ line.answers|join("\\n") }}{% endif %}
-{%- if set.compared %}<td>{{ line.before.prediction if line.before }}{% endif -%}
-<td class="{{ '' if line.anls is none else 'right' if line.exact_match else 'wrong' }}">{{ line.prediction }}
-{%- if line.cut_off %} <i>(cut off)</i>{% endif %}
-{%- if set.scores %}<td class="figure">{{ "%.2f"|format(line.anls) if line.anls is not none }}{% endif %}
-{%- endfor %}</table></div></section>{% endfor %}{% endfor %}
-"""
-
 
 def save_predictions(path: Path, table: Table) -> None:
     storage.write_text(path, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in table))
@@ -70,11 +41,13 @@ def write_for_run(run: Path, metrics: Table, sets: dict[str, Examples]) -> None:
         if latest or before:
             sections.append(section(name, examples, latest or before, before if latest else []))
     charts = [chart(metrics, "Loss", ("train_loss", "_val_loss")), chart(metrics, "Scores", ("_anls", "_exact_match"))]
-    pages.write(run / "report.html", BODY, title=run.name, charts=[c for c in charts if c["lines"]], sets=sections)
+    pages.write(
+        run / "report.html", "report.html", title=run.name, charts=[c for c in charts if c["lines"]], sets=sections
+    )
 
 
 def write_for_evaluation(path: Path, title: str, name: str, examples: Examples, table: Table) -> None:
-    pages.write(path, BODY, title=title, charts=[], sets=[section(name, examples, table, [])])
+    pages.write(path, "report.html", title=title, charts=[], sets=[section(name, examples, table, [])])
 
 
 def means(table: Table) -> dict[str, float]:
@@ -99,7 +72,7 @@ def section(name: str, examples: Examples, table: Table, before: Table) -> dict[
     for field, lines in ({"all": labelled} | by_field(table)).items() if labelled else ():
         old = [line["before"] for line in lines]
         scores.append((field, len(lines), means(lines), means(old) if all(old) else None))
-    groups = defaultdict(list)
+    groups: dict[int, Table] = defaultdict(list)
     for line in sorted(table, key=lambda line: line["anls"] or 0):
         groups[examples.groups[line["index"]]].append(line | {"where": Path(examples.where(line["index"])).name})
     worst = sorted(groups.values(), key=lambda lines: fmean(line["anls"] or 0 for line in lines))[:IMAGES_SHOWN]

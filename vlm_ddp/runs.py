@@ -137,7 +137,7 @@ class Run:
                     )
             if differences:
                 raise UserError(
-                    f"can't resume {checkpoint}: {'; '.join(differences)}. Choose another --run-name, or pass --overwrite"
+                    f"can't resume {checkpoint}: {'; '.join(differences)}. Use another --run-name, or --overwrite"
                 )
             progress = Progress(**saved["progress"])
         progress.global_batch = args.global_batch_size or progress.global_batch
@@ -207,7 +207,7 @@ class Run:
         """The settings, the versions and the scripts. Never the environment, which holds tokens."""
         storage.write_text(self.folder / "config.yaml", yaml.safe_dump(flags.settings(self.args), sort_keys=False))
         sources = [*(SCRIPTS / f"{name}.py" for name in ("train_ddp", "data", "models", "evaluate"))]
-        sources += sorted([*SCRIPTS.glob("vlm_ddp/*.py"), *SCRIPTS.glob("tasks/*.py")])
+        sources += sorted([*SCRIPTS.glob("vlm_ddp/*.py"), *SCRIPTS.glob("vlm_ddp/templates/*")])
         copy = self.folder / "scripts" / weights.digest(sources)[:8]
         if not copy.exists():
             with storage.drafted(copy) as draft:
@@ -228,9 +228,7 @@ class Run:
     def announce(self) -> None:
         if not self.saved:
             return
-        log.info(
-            f"Resuming {self.checkpoint} at step {self.progress.step}, with {self.progress.global_batch} questions a step."
-        )
+        log.info(f"Resuming {self.checkpoint} at step {self.progress.step}.")
         if changes := self.changes():
             log.info(f"Changed: {'; '.join(changes)}.")
         if (before := self.saved["total_steps"]) != self.total_steps:

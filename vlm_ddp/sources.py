@@ -6,6 +6,7 @@ import re
 from argparse import Namespace
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from vlm_ddp import files, formats, hub
 from vlm_ddp.errors import UserError
@@ -29,9 +30,10 @@ class Options:
 
     @classmethod
     def of(cls, args: Namespace) -> "Options":
-        given = {option.name: getattr(args, option.name) for option in dataclasses.fields(cls)}
+        given: dict[str, Any] = {option.name: getattr(args, option.name) for option in dataclasses.fields(cls)}
         pairs = (pair.partition("=") for pair in args.columns)
-        return cls(**given | {"columns": {role.strip().lower(): column for role, _, column in pairs}})
+        given["columns"] = {role.strip().lower(): column for role, _, column in pairs}
+        return cls(**given)
 
     def repository(self, repo: str) -> str:
         if not self.data_dir:
@@ -121,7 +123,7 @@ def from_hub(repo: str, configs: list[str | None], split: str, options: Options,
             name = f"{Path(repo).name}{f':{config}' if config else ''} [{split}]"
             sources.append(Source(name, rows, options.reading(hub.downloads()[0]), local=False, lenient=lenient))
     for source in sources:  # a stranger's rows must not be able to name the user's own pictures
-        allowed = [*hub.downloads(), *([options.image_root] if options.image_root else [])]
+        allowed = [*hub.downloads(), *([Path(options.image_root)] if options.image_root else [])]
         source.reading.confined = tuple(os.path.abspath(folder) + os.sep for folder in allowed)
     return indexed(sources, options)
 

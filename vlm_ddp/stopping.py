@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -45,10 +46,13 @@ def follow_parent(worker: int | None = None) -> None:
     if worker is not None:  # a terminal or Slurm signals every process, and the rank still needs its loader
         for number in SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-    if parent := multiprocessing.parent_process():
+    parent, launcher = multiprocessing.parent_process(), os.getppid()
 
-        def wait() -> None:
+    def wait() -> None:
+        if parent:
             parent.join()
-            os._exit(1)
+        while not parent and os.getppid() == launcher:  # torchrun
+            time.sleep(0.5)
+        os._exit(1)
 
-        threading.Thread(target=wait, daemon=True).start()
+    threading.Thread(target=wait, daemon=True).start()

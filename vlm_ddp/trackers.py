@@ -111,7 +111,7 @@ class Trackers:
 
     def __init__(self, args: Namespace, folder: Path, run_id: str, world_size: int, first_step: int) -> None:
         self.file, self.sends_text = folder / "metrics.jsonl", args.log_predictions
-        makers = {
+        makers: dict[str, Callable[[], Any]] = {
             "wandb": partial(Wandb, args, folder, run_id, world_size),
             "tensorboard": partial(TensorBoard, folder, first_step),
         }

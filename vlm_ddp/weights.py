@@ -121,7 +121,7 @@ def fetch_weights(repo: str) -> None:
         if not constants.HF_HUB_OFFLINE and not weight_files(fetch(repo, SMALL_FILES)):
             plan = snapshot_download(repo, allow_patterns=pattern, ignore_patterns="*/*", dry_run=True)
             if plan:
-                log.info(f"Downloading {size(sum(file.file_size for file in plan))} of {repo}.")
+                log.info(f"Downloading {size(sum(file.file_size or 0 for file in plan))} of {repo}.")
         if weight_files(fetch(repo, [pattern])):
             return
 
