@@ -72,8 +72,9 @@ def run(name: str, trainer: str, seed: int, args: argparse.Namespace) -> dict[st
     if trainer.startswith("ours") and work.evaluation:
         command = [sys.executable, ROOT / "evaluate.py", "--model", model, "--dataset", data, "--output", output]
     elif trainer.startswith("ours"):
+        batch = max(work.batch, 4)  # memory limits a pass by its images, and our four questions have only one
         command = [sys.executable, ROOT / "train_ddp.py", "--model", model, "--dataset", data, "--output-dir", output]
-        command += ["--run-name", "run", "--epochs", work.epochs, "--batch-size", work.batch, "--global-batch-size", 8]
+        command += ["--run-name", "run", "--epochs", work.epochs, "--batch-size", batch, "--global-batch-size", 8]
         command += ["--lr", lr, "--seed", seed, "--precision", "bf16", "--val-metrics", "loss", "--report-to", "none"]
         command += ["--benchmark"] + ["--use-lora"] * work.lora + trainer.split()[1:]
         command += ["--save-steps", save_steps, "--keep-checkpoints", 99] if save_steps else []

@@ -255,7 +255,7 @@ def generate(job: Job) -> None:
     model, lines, answers = model.to(DEVICE).eval(), rows(job, "validation"), []
     for start in range(0, len(lines), job.batch):
         inputs = prompts(processor, lines[start : start + job.batch], answers=False, padding_side="left").to(DEVICE)
-        output = model.generate(**inputs.to(torch.bfloat16), max_new_tokens=128, do_sample=False)
+        output = model.generate(**inputs.to(model.dtype), max_new_tokens=128, do_sample=False)
         answers += processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     Path(job.output).mkdir(parents=True, exist_ok=True)
     Path(job.output, "predictions.jsonl").write_text(

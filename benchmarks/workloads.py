@@ -20,7 +20,7 @@ class Workload:
     family: str = "smolvlm"
     lora: bool = True
     image_size: int = 512
-    batch: int = 8  # for each pass; a step always has 8 questions
+    batch: int = 8  # for each pass, as memory allows; a step always has 8 questions
     questions: int = 4  # for each image
     long_answers: bool = False
     mixed_sizes: bool = False
