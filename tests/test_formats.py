@@ -293,16 +293,17 @@ def test_one_message_lists_every_bad_row_and_skipping_is_counted(tiny, folder, c
         "must alternate": {"messages": [typed("assistant", "x")]},
         "is a URL": good | {"image": "https://example.com/a.png"},
         "over the limit of 1,000,000": good | {"question": "x" * 1_000_001},
+        "an answer but no question": {"image": "images/0.png", "answer": "x"},
         "surrogates": good | {"question": "\ud800"},
     }
     path = write_rows(folder / "rows.jsonl", [*faults.values(), *FLAT])
     path.write_text("\n" + path.read_text() + "{broken\n")
     train(tiny("smolvlm"), path, folder / "run", "--no-validation", status=2)
     lines = capsys.readouterr().err.splitlines()
-    for row, cause in [*enumerate(faults, 2), (19, "not valid JSON")]:
+    for row, cause in [*enumerate(faults, 2), (20, "not valid JSON")]:
         assert any(f"rows.jsonl, row {row}: " in line and cause in line for line in lines), (cause, lines)
     train(tiny("smolvlm"), path, folder / "run", "--no-validation", "--skip-bad-rows", "--epochs", 1)
-    assert "Skipping 12 bad rows" in capsys.readouterr().out
+    assert "Skipping 13 bad rows" in capsys.readouterr().out
 
 
 def load(*words):

@@ -46,7 +46,7 @@ class Reading:
     root: str = ""  # image paths are relative to this folder
     columns: dict[str, str] = field(default_factory=dict)  # role -> column, where the names are unusual
     fields: tuple[str, ...] = ()  # columns that each hold the answer to one question
-    prompts: tuple[str, ...] = DEFAULT_PROMPTS  # for captions, which come without a question
+    prompts: tuple[str, ...] = ()  # for captions, which come without a question
     sheet: bool = False  # cells hold text only, and unknown columns are fields
     confined: tuple[str, ...] = ()  # if any, image paths may not leave these folders
     notes: Counter[str] = field(default_factory=Counter)
@@ -112,10 +112,13 @@ def parse(row: Any, reading: Reading) -> list[Example]:
             refuse_unclaimed_image(row)
         return [single(images, cells.get("question"), cells.get("answer", cells.get("caption")), system, name)]
     if "caption" in layout or "answer" in layout:
+        if "caption" not in layout and not reading.prompts:
+            raise BadRow("there is an answer but no question; pass --columns question=NAME, or --prompts-file")
         if not images:
             raise BadRow(f"a caption needs an image, but the row has only {', '.join(row)}")
         caption = cells.get("answer", cells.get("caption"))
-        prompt = reading.prompts[zlib.crc32(str(caption).encode(errors="replace")) % len(reading.prompts)]
+        prompts = reading.prompts or DEFAULT_PROMPTS
+        prompt = prompts[zlib.crc32(str(caption).encode(errors="replace")) % len(prompts)]
         return [single(images, prompt, caption, system, name)]
     raise BadRow(f"no known format has the columns {', '.join(row)}; name them with --columns or --fields")
 

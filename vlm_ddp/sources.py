@@ -46,7 +46,7 @@ class Options:
         if unknown := self.columns.keys() - formats.ROLES.keys():
             raise UserError(f"--columns: {unknown.pop()!r} is not one of {', '.join(formats.ROLES)}")
         root = os.path.abspath(self.image_root or folder)
-        prompts = read_lines(self.prompts_file) if self.prompts_file else formats.DEFAULT_PROMPTS
+        prompts = read_lines(self.prompts_file) if self.prompts_file else ()
         return formats.Reading(root, self.columns, tuple(self.fields), prompts, sheet)
 
 
