@@ -77,7 +77,7 @@ class Scores:
         metrics = {"loss": self.summed_loss / self.answer_tokens} if self.answer_tokens else {}
         return metrics | (report.means(labelled) if labelled else {}) | {"count": self.count}
 
-    def losses(self) -> dict[str, int]:
+    def mishaps(self) -> dict[str, int]:
         """What didn't go through whole."""
         cut_off = sum(line["cut_off"] for line in self.predictions)
         return {"cut_off": cut_off, "shortened": self.shortened, "skipped": self.skipped}
@@ -86,7 +86,7 @@ class Scores:
         words = {"loss": "loss", "anls": "ANLS", "exact_match": "exact match"}
         parts = [f"{words[key]} {value:.3f}" for key, value in self.metrics().items() if key in words]
         notes = {"cut_off": "answers cut off", "shortened": "prompts shortened", "skipped": "bad rows skipped"}
-        parts += [f"{self.count:,} questions", *(f"{n:,} {notes[key]}" for key, n in self.losses().items() if n)]
+        parts += [f"{self.count:,} questions", *(f"{n:,} {notes[key]}" for key, n in self.mishaps().items() if n)]
         return ", ".join(parts)
 
 
@@ -207,12 +207,12 @@ def write_results(job: Job, scores: Scores) -> None:
     if args.image and not args.output and len(job.examples.firsts()) == 1:
         for line in table:
             print(line["prediction"] if len(table) == 1 else f"{line['question']} {line['prediction']}")
-        if any(scores.losses().values()):
+        if any(scores.mishaps().values()):
             print(scores.describe(), file=sys.stderr)
         return
     output = Path(args.output or "evaluation")
     fields = {name: report.means(lines) | {"count": len(lines)} for name, lines in report.by_field(table).items()}
-    metrics = {"anls": None, "exact_match": None, **scores.metrics(), **scores.losses(), "fields": fields}
+    metrics = {"anls": None, "exact_match": None, **scores.metrics(), **scores.mishaps(), "fields": fields}
     storage.write_text(output / "metrics.json", json.dumps(metrics, indent=1, ensure_ascii=False))
     report.save_predictions(output / "predictions.jsonl", table)
     report.write_for_evaluation(output / "report.html", args.model, args.dataset or args.image, job.examples, table)

@@ -1,6 +1,7 @@
 """What we save loads anywhere."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -63,6 +64,25 @@ def test_a_sharded_run_saves_an_ordinary_folder(tiny, docs, tmp_path, family):
         1
     ]
     assert loss == pytest.approx(metrics(folder)[-1]["docs_val_loss"], abs=1e-5)
+
+
+def test_a_saved_florence_answers_as_in_validation_whatever_decoding_its_base_asked_for(tiny, docs, tmp_path):
+    base = shutil.copytree(tiny("florence2"), tmp_path / "base")
+    beams = {
+        "num_beams": 3,
+        "no_repeat_ngram_size": 1,
+        "decoder_start_token_id": 2,
+        "eos_token_id": 2,
+        "pad_token_id": 1,
+    }
+    (base / "generation_config.json").write_text(json.dumps(beams))
+    folder = train(base, docs, tmp_path / "run", "--lr", 0.003)
+    net, processor = (kind.from_pretrained(folder / "epoch_2") for kind in (AutoModelForImageTextToText, AutoProcessor))
+    examples = data.Splits(str(docs), sources.Options()).get("validation")
+    for line in read_rows(folder / "predictions/docs.latest.jsonl"):
+        inputs = plain_inputs(processor, examples.example(line["index"]), answered=False)
+        ids = net.generate(**inputs, max_new_tokens=5)[0]  # the forced <s>, and four
+        assert processor.decode(ids, skip_special_tokens=True).strip() == line["prediction"]
 
 
 STRANGER = """

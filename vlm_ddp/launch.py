@@ -199,10 +199,8 @@ def explain(error: Exception, who: str) -> tuple[int, str]:
     if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in text:
         return EXIT_FAILED, f"error: {who}the disk is full. Earlier checkpoints are whole: free some space and resume."
     if "gloo/transport" in text or isinstance(error, dist.DistError):
-        return (
-            EXIT_FAILED,
-            f"error: {who}lost contact with the other ranks; the same command resumes.\n{first_line(error)}",
-        )
+        advice = "The same command, with the run's --run-name, resumes."
+        return EXIT_FAILED, f"error: {who}lost contact with the other ranks. {advice}\n{first_line(error)}"
     details = "".join(traceback.format_exception(error))
     return EXIT_FAILED, f"error: {who}{type(error).__name__}: {first_line(error)}\n\n{details}"
 

@@ -175,10 +175,22 @@ def load(stored: Stored, dtype: torch.dtype | str = "auto", **options: Any) -> A
 
 def save(net: Any, tensors: dict[str, torch.Tensor], folder: Path, dtype: torch.dtype = torch.float32) -> None:
     """The config names `dtype`, or loading would round trained weights to the precision of a frozen first one."""
+    net.generation_config = greedy_decoding(net)
     net.save_pretrained(folder, state_dict=tensors)
     config = copy.deepcopy(net.config)
     config.dtype = config.text_config.dtype = config.vision_config.dtype = dtype
     config.save_pretrained(folder)
+
+
+def greedy_decoding(net: Any) -> Any:
+    """So that a plain `generate` answers as validation did, without the base model's beams, sampling or n-gram ban."""
+    from transformers import GenerationConfig
+
+    settings = {name: getattr(net.generation_config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    if net.config.is_encoder_decoder:
+        start, bos = net.config.text_config.decoder_start_token_id, net.config.text_config.bos_token_id
+        settings |= {"decoder_start_token_id": start, "forced_bos_token_id": bos, "bad_words_ids": [[bos, bos]]}
+    return GenerationConfig(**settings, max_new_tokens=128)
 
 
 def refuse_missing(name: str, tensors: list[str]) -> None:
