@@ -100,10 +100,8 @@ def estimate(geometry: Geometry, options: str, gpus: int) -> tuple[float, float]
     language = [
         (layer, 8 * 32 if hasattr(layer, "encoder_attn") else tokens) for layer in memory.layers(model.part("language"))
     ]
-    tower = [
-        (layer, 2 * count)
-        for layer, count in zip(memory.layers(model.part("vision")), geometry.tower_tokens, strict=True)
-    ]
+    blocks = [layer for layer in memory.layers(model.part("vision")) if not hasattr(layer, "conv")]
+    tower = [(layer, 2 * count) for layer, count in zip(blocks, geometry.tower_tokens, strict=True)]
     layers = [(costs(layer), count) for layer, count in language + ([] if lora else tower)]
     recompute = "checkpointing" in options
     kept = [cost[1] * count for cost, count in layers]
