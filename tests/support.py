@@ -10,8 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-HOME = os.environ.setdefault("VLM_DDP_TEST_HOME", tempfile.mkdtemp(prefix="vlm-ddp-tests-"))
-if multiprocessing.parent_process() is None and "VLM_DDP_TEST_OWNER" not in os.environ:
+if "VLM_DDP_TEST_OWNER" not in os.environ:  # processes that the tests start share this one's settings
+    HOME = tempfile.mkdtemp(prefix="vlm-ddp-tests-")
     os.environ.update(VLM_DDP_TEST_OWNER="1", HF_HOME=HOME, HF_HUB_OFFLINE="1")  # read when the libraries are imported
     os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads, which spin when cores are shared
     atexit.register(shutil.rmtree, HOME, ignore_errors=True)

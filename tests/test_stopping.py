@@ -12,11 +12,11 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 import torch
-from support import argv, assert_same_weights, metrics, read_rows, saved_weights, script, train
+from support import FORKS, argv, assert_same_weights, metrics, read_rows, saved_weights, script, train
 
 import models
 import train_ddp
-from vlm_ddp import checkpoints
+from vlm_ddp import checkpoints, launch
 from vlm_ddp.progress import Progress
 
 
@@ -88,11 +88,22 @@ def test_when_one_process_dies_all_end_with_the_cause_on_top(tiny, docs, tmp_pat
         assert process.returncode == 1 and cause in error, output
 
 
-def test_exit_after_minutes_stops_with_a_checkpoint(tiny, docs, tmp_path):
-    folder = train(
-        tiny("smolvlm"), docs, tmp_path / "run", "--exit-after-minutes", 0.03, "--max-steps", 10**6, status=75
-    )
-    assert checkpoints.read_state(checkpoints.newest(folder))["progress"]["step"] >= metrics(folder)[-1]["step"] > 0
+def test_a_worker_that_dies_while_it_hands_over_a_batch_is_named_too():
+    receiver, sender = torch.multiprocessing.Pipe()
+    worker = FORKS.Process(target=sender.send, args=(torch.zeros(2),))
+    worker.start()
+    worker.join()  # its message is in the pipe, but the tensor's memory has gone with it
+    with pytest.raises((OSError, EOFError)) as caught:
+        receiver.recv()
+    assert "DataLoader worker" in launch.explain(caught.value, "")[1].splitlines()[0]
+
+
+def test_exit_after_minutes_stops_with_a_checkpoint(tiny, docs, tmp_path, monkeypatch):
+    steps, advance, clock = [], Progress.advance, time.time
+    monkeypatch.setattr(Progress, "advance", lambda *args: steps.append(advance(*args)))
+    monkeypatch.setattr(time, "time", lambda: clock() + 600 * len(steps))  # each step takes ten minutes
+    folder = train(tiny("smolvlm"), docs, tmp_path / "run", "--exit-after-minutes", 25, "--max-steps", 99, status=75)
+    assert checkpoints.newest(folder).name == "step_3"
 
 
 @pytest.mark.parametrize("more", [(), ("--parallel", "zero"), ("--parallel", "fsdp")], ids=str)
