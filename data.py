@@ -10,7 +10,7 @@ import os
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +21,8 @@ from vlm_ddp import demo, hub, mixture, packing, sources, splits, stopping, stor
 from vlm_ddp.batch import Batch, Share
 from vlm_ddp.console import log
 from vlm_ddp.errors import BadRow, UserError
-from vlm_ddp.example import Example
+from vlm_ddp.example import Example, Media
 from vlm_ddp.feature_cache import FeatureCache
-from vlm_ddp.images import Picture
 from vlm_ddp.index import Examples
 from vlm_ddp.prompts import Page, Prompter, Tokens
 from vlm_ddp.sources import Options
@@ -95,13 +94,12 @@ class Splits:
         self.name = self.kind.rpartition("/")[2]
         if self.kind in ("docvqa", "cauldron", "vqainstruct"):
             self.own = list(splits.NAMES)
-        elif dataset == "demo" or Path(dataset).exists():
-            path = demo.folder() if dataset == "demo" else Path(dataset)
-            self.kind, self.files = "files", sources.split_files(path)
+        elif self.kind == "demo":
+            self.name, self.files = configs or "demo", sources.split_files(demo.folder(configs))
             self.own = list(self.files)
-            if dataset != "demo":
-                generic = path.is_file() and path.stem.lower() in (*splits.NAMES, "val", "metadata")
-                self.name = (path.resolve().parent if generic else path.resolve()).stem
+        elif (path := Path(dataset)).exists():
+            self.kind, self.name, self.files = "files", sources.name_of(path), sources.split_files(path)
+            self.own = list(self.files)
         elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.kind) and not sources.looks_local(self.kind):
             self.own = list(sources.hub_splits(self.kind, self.configs[0] if self.configs else None))
         else:
@@ -116,7 +114,7 @@ class Splits:
             return TheCauldronDataset(split, self.configs, self.options)
         if self.kind == "vqainstruct":
             return VQAInstructDataset(split, self.configs, self.options)
-        if self.kind == "files":
+        if self.files:
             return sources.from_files(self.files[split], self.options)
         return sources.from_hub(self.kind, [*self.configs] or [None], split, self.options)
 
@@ -144,7 +142,7 @@ class Splits:
         )
 
 
-def load(args: Namespace) -> tuple[Examples, dict[str, Examples]]:
+def load(args: Namespace, find: Callable[[str, Options], Splits] = Splits) -> tuple[Examples, dict[str, Examples]]:
     """The training set, and the validation sets by name."""
     options = Options.of(args)
     if mixture.is_mixture(args.dataset):
@@ -152,13 +150,13 @@ def load(args: Namespace) -> tuple[Examples, dict[str, Examples]]:
     else:
         plan = mixture.Mixture([mixture.Entry(args.dataset, options)], {}, None)
     unsplit = dataclasses.replace(options, split_ratios=None, split_by=None, max_rows=None)
-    named = [(name, Splits(entry.dataset, entry.options)) for name, entry in plan.validation.items()]
+    named = [(name, find(entry.dataset, entry.options)) for name, entry in plan.validation.items()]
     if args.val_dataset:
         pairs = [
             text.split("=", 1) if "=" in text and not Path(text).exists() else ["", text] for text in args.val_dataset
         ]
-        named = [(name, Splits(source, unsplit)) for name, source in pairs]
-    own = [Splits(entry.dataset, entry.options) for entry in plan.sources]
+        named = [(name, find(source, unsplit)) for name, source in pairs]
+    own = [find(entry.dataset, entry.options) for entry in plan.sources]
     hold_out = args.validation and not named
 
     train_set = plan.mix([source.get("train", hold_out) for source in own])
@@ -267,6 +265,10 @@ class GroupedSampler(DistributedSampler):
         return min(even, balanced, key=slowest)
 
 
+# An example's number, its sequences to train on, and its prompts to generate from.
+Member = tuple[int, list[Tokens], list[Tokens]]
+
+
 @dataclasses.dataclass
 class Collator(Dataset):
     """Turns a rank's share of a step into forward passes. This is the work that loader workers do."""
@@ -281,8 +283,8 @@ class Collator(Dataset):
     generate: bool = False
 
     def __getitem__(self, request: Request) -> Share:
-        share, pages = Share(), dict[Picture, Page]()
-        members: list[tuple[int, list[Tokens], list[Tokens]]] = []
+        share, pages = Share(), dict[Media, Page]()
+        members: list[Member] = []
         for number, again in zip(request[0].tolist(), request[1].tolist(), strict=True):
             try:
                 example = self.examples.example(number)
@@ -296,18 +298,34 @@ class Collator(Dataset):
                 share.batches.append(self.batch(members))
                 members = []
             members.append(member)
-            share.answer_tokens += sum(int(sequence.trains.sum()) for sequence in member[1])
             share.tokens += sum(len(sequence.ids) for sequence in member[1])
             share.shortened += any(sequence.cut for sequence in member[1] + member[2])
         if members:
             share.batches.append(self.batch(members))
+        return self.counted(share)
+
+    def counted(self, share: Share) -> Share:
+        numbers = [number for batch in share.batches for number in batch.numbers]
+        streams = self.examples.index["stream"][numbers]
+        share.by_stream = np.bincount(streams, minlength=len(self.examples.streams)).tolist()
+        share.targets = sum(map(self.targets, share.batches)) if self.loss else 0
         return share
 
-    def page(self, picture: Picture, pages: dict[Picture, Page], again: bool) -> Page:
+    def targets(self, batch: Batch) -> int:
+        """How many terms the batch's summed loss has."""
+        return len(batch.inputs.targets) if batch.inputs else 0
+
+    def one_pass(self) -> int:
+        """About how many examples fit a pass. Validation asks for no more: workers hold whole shares as pixels."""
+        tokens = self.prompter.most_tokens(self.examples.has_clips)
+        images = max(1, min(self.args.pack_images, self.args.pack_tokens // tokens))
+        return min(self.batch_size, images * len(self.examples) // len(self.examples.firsts()))
+
+    def page(self, picture: Media, pages: dict[Media, Page], again: bool) -> Page:
         if picture not in pages:
             picture_key = picture.digest()
             page = self.cache.read(picture_key) if self.cache else None  # a hit skips decoding as well
-            pages[picture] = page or self.prompter.page(picture.open(), picture_key)
+            pages[picture] = page or self.prompter.open(picture, picture_key)
             pages[picture].keep = again
         else:
             pages[picture].keep |= again
@@ -321,7 +339,7 @@ class Collator(Dataset):
             self.prompter.encode(example, pages, generate=self.args.max_new_tokens) if self.generate else [],
         )
 
-    def fits(self, members: list[tuple[int, list[Tokens], list[Tokens]]]) -> bool:
+    def fits(self, members: list[Member]) -> bool:
         sequences = [sequence for _, inputs, prompts in members for sequence in inputs or prompts]
         pages = packing.distinct_pages(sequences)
         tokens = sum(len(sequence.ids) for sequence in sequences)
@@ -335,7 +353,7 @@ class Collator(Dataset):
     def padded(self, share: Share, passes: int) -> list[Batch]:
         return share.batches + [self.batch([]) for _ in range(passes - len(share.batches))]
 
-    def batch(self, members: list[tuple[int, list[Tokens], list[Tokens]]]) -> Batch:
+    def batch(self, members: list[Member]) -> Batch:
         """With no members: a pass of weight zero, for a rank that must take part but has nothing to do."""
         nothing = [Tokens(np.zeros(2, np.int64), np.zeros(2, bool), [])]
         inputs = [sequence for _, sequences, _ in members for sequence in sequences] or nothing

@@ -4,15 +4,18 @@
     python evaluate.py --model model_checkpoints/NAME --image scan.png --question "What is the total?"
     python evaluate.py --model model_checkpoints/NAME --image scans/ --questions-file questions.txt --output results
 
-`train_ddp.py` validates with the same `score`.
+`train_ddp.py` validates with the same `score`. `Task` is all that it knows about what it trains for.
 """
 
 import dataclasses
+import importlib
 import json
 import sys
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from rapidfuzz.distance import Levenshtein
+from torch import nn
 from tqdm import tqdm
 
 import data
@@ -31,6 +35,7 @@ from vlm_ddp import (
     flags,
     launch,
     mixture,
+    preview,
     report,
     sharding,
     sources,
@@ -39,12 +44,14 @@ from vlm_ddp import (
     storage,
     weights,
 )
+from vlm_ddp.batch import Batch
 from vlm_ddp.console import log
 from vlm_ddp.errors import EXIT_STOPPED, UserError, one_line_errors
 from vlm_ddp.example import Example
 from vlm_ddp.index import Examples
-from vlm_ddp.prompts import Prompter
 from vlm_ddp.ranks import Ranks
+from vlm_ddp.report import Table
+from vlm_ddp.sampling import Sampling
 
 
 def normalise(text: str) -> str:
@@ -61,87 +68,113 @@ def exact_match(prediction: str, answers: Sequence[str]) -> float:
     return float(normalise(prediction) in map(normalise, answers))
 
 
-@dataclasses.dataclass
-class Scores:
-    """Sums and counts, which add up over ranks where means would not."""
-
-    count: int = 0
-    summed_loss: float = 0.0
-    answer_tokens: int = 0
-    shortened: int = 0
-    skipped: int = 0
-    predictions: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-
-    def metrics(self) -> dict[str, float]:
-        labelled = [line for line in self.predictions if line["answers"]]
-        metrics = {"loss": self.summed_loss / self.answer_tokens} if self.answer_tokens else {}
-        return metrics | (report.means(labelled) if labelled else {}) | {"count": self.count}
-
-    def mishaps(self) -> dict[str, int]:
-        """What didn't go through whole."""
-        cut_off = sum(line["cut_off"] for line in self.predictions)
-        return {"cut_off": cut_off, "shortened": self.shortened, "skipped": self.skipped}
-
-    def describe(self) -> str:
-        words = {"loss": "loss", "anls": "ANLS", "exact_match": "exact match"}
-        parts = [f"{words[key]} {value:.3f}" for key, value in self.metrics().items() if key in words]
-        notes = {"cut_off": "answers cut off", "shortened": "prompts shortened", "skipped": "bad rows skipped"}
-        parts += [f"{self.count:,} questions", *(f"{n:,} {notes[key]}" for key, n in self.mishaps().items() if n)]
-        return ", ".join(parts)
+Predicted = tuple[dict[str, torch.Tensor], Table]  # summed losses by name, and a line for each example
 
 
-def score(
-    model: models.VisionLanguageModel, collator: data.Collator, ranks: Ranks, again: bool, bar: tqdm | None = None
-) -> Scores:
-    """All ranks call this, and all get the result. Each example is scored by exactly one of them.
+class Task:
+    """What the loop trains for: examples, their batches, a summed loss, and scores.
 
-    `again` says whether these images will be scored once more, and so are worth caching.
+    This one is question answering. A file in tasks/ has a subclass named `Task`, which overrides what differs.
     """
-    examples, prompter, args = collator.examples, collator.prompter, collator.args
-    # Loader workers hold whole shares as pixels, so a share gets no more images than fit one pass.
-    images = max(1, min(args.pack_images, args.pack_tokens // len(prompter.largest_page.tokens)))
-    size = min(collator.batch_size, images * len(examples) // len(examples.firsts()))
-    sampler = data.GroupedSampler(examples, size * ranks.data_ranks, size, ranks.data_ranks, ranks.data_rank)
-    if not again:
-        sampler.set_epoch(0, steps_left=len(sampler))
-    limit = min(args.max_new_tokens, prompter.model_limit - 2)
-    scores, predictions = Scores(), []
-    summed_loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
-    was_training = model.training
-    model.eval()
-    try:
-        for share in data.make_loader(collator, sampler, ranks.device):
-            totals = ranks.agree(share)
-            scores.count += totals.questions
-            scores.answer_tokens += totals.answer_tokens
-            scores.shortened += totals.shortened
-            scores.skipped += len(totals.bad_rows)
-            for batch in collator.padded(share, totals.passes if ranks.sharded else 0):
-                with ranks.autocast():
-                    loss, answers = model.answer(
-                        batch.to(ranks.device), prompter.stop, limit, ranks.any if ranks.sharded else bool
-                    )
-                summed_loss += 0 if loss is None else loss
-                for number, ids in zip(batch.numbers, answers, strict=False):
-                    line = judge(examples.example(number), prompter.decode(ids))
-                    predictions.append(line | {"cut_off": ids[-1] not in prompter.stop, "index": number})
-            if bar is not None:
-                bar.update(totals.questions)
-    finally:
-        sharding.release(model)
-        model.train(was_training)
-    gathered = ranks.gather((summed_loss.item(), predictions))
-    scores.summed_loss = sum(loss for loss, _ in gathered)
-    scores.predictions = sorted((line for _, lines in gathered for line in lines), key=lambda line: line["index"])
-    return scores
+
+    remembered: tuple[str, ...] = ()  # those of its own flags that a checkpoint keeps, and a resume may not change
+    try_out: tuple[str, ...] = ("--image", "PAGE.png", "--question", "What is the total?")
+    family: type[models.VisionLanguageModel] | None = None  # by default the model's config decides
+    collates = data.Collator
+    prompter: Any = None
+    processor: Any = None  # is saved with each checkpoint
+
+    def __init__(self, args: Namespace) -> None:
+        self.args = args
+
+    @staticmethod
+    def add_flags(parser: flags.Parser) -> None:
+        """Question answering has all its flags in vlm_ddp/flags.py."""
+
+    def settings(self) -> dict[str, Any]:
+        own = {name: getattr(self.args, name) for name in self.remembered}
+        return (self.prompter.settings() if self.prompter else {}) | ({"task_flags": own} if own else {})
+
+    # Examples. All of this runs once per machine, before the ranks meet.
+
+    def splits(self, dataset: str, options: sources.Options) -> data.Splits:
+        return data.Splits(dataset, options)
+
+    def asked(self, questions: list[str]) -> Examples:
+        """What `evaluate.py` is given on its command line."""
+        if not questions or not self.args.image:
+            raise UserError("--image and --question (or --questions-file) go together")
+        return documents.ask(Path(self.args.image), {"texts": [{"user": question} for question in questions]})
+
+    def base_model(self) -> weights.Stored:
+        return weights.locate(self.args.model)
+
+    def set_up(self, stored: weights.Stored, examples: Examples) -> None:
+        self.prompter = models.load_prompter(stored, self.args)
+        self.processor = self.prompter.processor
+
+    def usable(self, examples: Examples) -> Examples:
+        return data.within_image_limit(examples, self.prompter)
+
+    def check(self, sets: list[Examples], labelled: bool) -> None:
+        check.check(sets, self.prompter, self.args.skip_bad_rows, labelled)
+
+    def preview(self, path: Path, train_set: Examples, val_sets: dict[str, Examples]) -> None:
+        preview.write(path, train_set, val_sets, self.prompter)
+
+    # The model, its batches and its loss.
+
+    def load_model(self, stored: weights.Stored, ranks: Ranks, training: bool) -> models.VisionLanguageModel:
+        if training:
+            return models.load_for_training(stored, self.args, ranks.dtype, ranks.device, self.family)
+        return models.load_for_inference(stored, ranks.dtype, self.args.attention, self.family)
+
+    def collator(self, examples: Examples, model: Any, batch_size: int, **wanted: bool) -> data.Collator:
+        return self.collates(examples, self.prompter, self.args, batch_size, model.cache, model.needs_image, **wanted)
+
+    def loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        """A sum. The collator counts its terms."""
+        return model.answer_loss(batch)
+
+    # Scores.
+
+    def predict(self, model: Any, batch: Batch, collator: data.Collator, ranks: Ranks) -> Predicted:
+        """The loss if the collator is for that, and the lines if it is for generating."""
+        stop, limit = self.prompter.stop, min(self.args.max_new_tokens, self.prompter.model_limit - 2)
+        sampling = Sampling(self.args.temperature or 0.0, self.args.top_p)
+        loss, answers = model.answer(batch, stop, limit, sampling, ranks.any if ranks.sharded else bool)
+        return {} if loss is None else {"loss": loss}, [
+            judge(collator.examples.example(number), self.prompter.decode(ids)) | {"cut_off": ids[-1] not in stop}
+            for number, ids in zip(batch.numbers, answers, strict=False)
+        ]
+
+    def metrics(self, predictions: Table) -> dict[str, float]:
+        """Of the lines of all ranks. The main score comes first."""
+        labelled = [line for line in predictions if line["answers"]]
+        return report.means(labelled) if labelled else {}
+
+    def write_extras(self, output: Path, examples: Examples, scores: "Scores") -> list[str]:
+        """What `evaluate.py` writes beside its three usual files."""
+        if self.args.image:
+            documents.write_sheet(output / "answers.csv", examples, scores.predictions)
+            return ["answers.csv"]
+        if scores.measures:
+            return []
+        entries = [{"questionId": line["questionId"], "answer": line["prediction"]} for line in scores.predictions]
+        storage.write_text(output / "submission.json", json.dumps(entries))  # what the DocVQA challenge takes
+        return ["submission.json"]
+
+
+def find_task(name: str | None) -> type[Task]:
+    """A checkpoint names its task, so only the files that lie in tasks/ can be named."""
+    known = sorted(file.stem for file in Path(__file__).with_name("tasks").glob("[!_]*.py"))
+    if name and name not in known:
+        raise UserError(f"there is no task {name!r}; tasks/ has {', '.join(known)}")
+    return importlib.import_module(f"tasks.{name}").Task if name else Task
 
 
 def judge(example: Example, prediction: str) -> dict[str, Any]:
-    name = example.id
     return {
-        "questionId": int(name) if isinstance(name, str) and name.isdecimal() and name == str(int(name)) else name,
-        "question": example.question,
-        "answers": list(example.answers),
         "prediction": prediction,
         "anls": anls(prediction, example.answers) if example.answers else None,
         "exact_match": exact_match(prediction, example.answers) if example.answers else None,
@@ -150,49 +183,114 @@ def judge(example: Example, prediction: str) -> dict[str, Any]:
 
 
 @dataclasses.dataclass
+class Scores:
+    """Sums and counts, which add up over ranks where means would not."""
+
+    count: int = 0
+    sums: Counter[str] = dataclasses.field(default_factory=Counter)  # of the losses
+    targets: int = 0
+    shortened: int = 0
+    skipped: int = 0
+    predictions: Table = dataclasses.field(default_factory=list)
+    measures: dict[str, float] = dataclasses.field(default_factory=dict)  # what the task makes of the predictions
+
+    def metrics(self) -> dict[str, float]:
+        losses = {name: value / self.targets for name, value in self.sums.items() if self.targets}
+        return losses | self.measures | {"count": self.count}
+
+    def mishaps(self) -> dict[str, int]:
+        """What didn't go through whole."""
+        cut_off = sum(line.get("cut_off", 0) for line in self.predictions)
+        return {"cut_off": cut_off, "shortened": self.shortened, "skipped": self.skipped}
+
+    def describe(self) -> str:
+        parts = [f"{report.title(key)} {value:.3f}" for key, value in self.metrics().items() if key != "count"]
+        notes = {"cut_off": "answers cut off", "shortened": "prompts shortened", "skipped": "bad rows skipped"}
+        parts += [f"{self.count:,} examples", *(f"{n:,} {notes[key]}" for key, n in self.mishaps().items() if n)]
+        return ", ".join(parts)
+
+
+@torch.no_grad()
+def score(
+    task: Task, model: nn.Module, collator: data.Collator, ranks: Ranks, again: bool, bar: tqdm | None = None
+) -> Scores:
+    """All ranks call this, and all get the result. Each example is scored by exactly one of them.
+
+    `again` says whether these images will be scored once more, and so are worth caching.
+    """
+    examples, size = collator.examples, collator.one_pass()
+    sampler = data.GroupedSampler(examples, size * ranks.data_ranks, size, ranks.data_ranks, ranks.data_rank)
+    if not again:
+        sampler.set_epoch(0, steps_left=len(sampler))
+    scores, predictions, sums = Scores(), [], dict[str, torch.Tensor]()
+    was_training = model.training
+    model.eval()
+    try:
+        for share in data.make_loader(collator, sampler, ranks.device):
+            totals = ranks.agree(share)
+            scores.count += totals.questions
+            scores.targets += totals.targets
+            scores.shortened += totals.shortened
+            scores.skipped += len(totals.bad_rows)
+            for batch in collator.padded(share, totals.passes if ranks.sharded else 0):
+                with ranks.autocast():
+                    losses, lines = model(batch.to(ranks.device), partial(task.predict, collator=collator, ranks=ranks))
+                sums |= {name: sums.get(name, 0) + loss.double() for name, loss in losses.items()}
+                for number, line in zip(batch.numbers, lines, strict=False):
+                    predictions.append(examples.example(number).as_line() | line | {"index": number})
+            if bar is not None:
+                bar.update(totals.questions)
+    finally:
+        sharding.release(model)
+        model.train(was_training)
+    for own_sums, lines in ranks.gather(({name: value.item() for name, value in sums.items()}, predictions)):
+        scores.sums.update(own_sums)
+        scores.predictions += lines
+    scores.predictions.sort(key=lambda line: line["index"])
+    scores.measures = task.metrics(scores.predictions)
+    return scores
+
+
+@dataclasses.dataclass
 class Job:
-    args: Namespace
+    task: Task
     stored: weights.Stored
-    prompter: Prompter
     examples: Examples
 
 
 def prepare(args: Namespace) -> Job:
-    if args.image:
-        listed = sources.read_lines(args.questions_file) if args.questions_file else ()
-        examples = documents.ask(Path(args.image), [*args.question, *listed])
-    elif mixture.is_mixture(args.dataset):
+    if mixture.is_mixture(args.dataset or ""):
         raise UserError(f"{args.dataset} is a mixture; evaluate one of its datasets at a time")
-    else:
-        examples = data.Splits(args.dataset, sources.Options.of(args)).for_scoring(args.split)
     stored = weights.locate(args.model)
-    prompter = models.load_prompter(stored, args)
-    examples = data.within_image_limit(examples, prompter)
-    examples = splits.subset(examples, args.limit) if args.limit else examples
-    check.check([examples], prompter, args.skip_bad_rows, labelled=False)
+    task = find_task(stored.info.get("task"))(Namespace(**stored.info.get("task_flags", {}) | vars(args)))
+    if args.dataset:
+        examples = task.splits(args.dataset, sources.Options.of(args)).for_scoring(args.split)
+    else:
+        listed = sources.read_lines(args.questions_file) if args.questions_file else ()
+        examples = task.asked(list(dict.fromkeys([*args.question, *listed])))
+    task.set_up(stored, examples)
+    examples = splits.subset(task.usable(examples), args.limit)
+    task.check([examples], labelled=False)
     if not len(examples):
-        raise UserError(
-            f"{args.dataset or args.image} has no questions{f' in its {args.split} split' if args.split else ''}"
-        )
+        split = f" in its {args.split} split" if args.split else ""
+        raise UserError(f"{args.dataset or args.image} has no questions{split}")
     stored.download()
-    return Job(args, stored, prompter, examples)
+    return Job(task, stored, examples)
 
 
 def evaluate(place: launch.Place, job: Job) -> int:
-    args, examples = job.args, job.examples
+    task, args, examples = job.task, job.task.args, job.examples
     timeout = timedelta(minutes=args.timeout_minutes)
     dist.init_process_group(place.backend, rank=place.rank, world_size=place.world_size, timeout=timeout)
     ranks = Ranks(place, args)
-    model = models.load_for_inference(job.stored, ranks.dtype, args.attention).place(place.device)
+    model = task.load_model(job.stored, ranks, training=False).place(place.device)
     if args.feature_cache:
-        model.use_cache(job.prompter, args.cache_gb, place.local_size)  # what training has cached is read
+        model.use_cache(task.prompter, args.cache_gb, place.local_size)  # what training has cached is read
     labelled = bool(examples.index["answer_bytes"].all())
-    collator = data.Collator(
-        examples, job.prompter, args, args.eval_batch_size, model.cache, loss=labelled and args.loss, generate=True
-    )
+    collator = task.collator(examples, model, args.eval_batch_size, loss=labelled and args.loss, generate=True)
     try:
         with console.progress(total=len(examples), unit="question", disable=not ranks.first) as bar:
-            scores = score(model, collator, ranks, again=False, bar=bar)
+            scores = score(task, model, collator, ranks, again=False, bar=bar)
     except stopping.Stop as stop:
         if stop.bad_rows:
             raise UserError(f"{stop.bad_rows[0]}. Fix it, or pass --skip-bad-rows") from None
@@ -203,7 +301,7 @@ def evaluate(place: launch.Place, job: Job) -> int:
 
 
 def write_results(job: Job, scores: Scores) -> None:
-    args, table = job.args, scores.predictions
+    args, table = job.task.args, scores.predictions
     if args.image and not args.output and len(job.examples.firsts()) == 1:
         for line in table:
             print(line["prediction"] if len(table) == 1 else f"{line['question']} {line['prediction']}")
@@ -215,15 +313,9 @@ def write_results(job: Job, scores: Scores) -> None:
     metrics = {"anls": None, "exact_match": None, **scores.metrics(), **scores.mishaps(), "fields": fields}
     storage.write_text(output / "metrics.json", json.dumps(metrics, indent=1, ensure_ascii=False))
     report.save_predictions(output / "predictions.jsonl", table)
-    report.write_for_evaluation(output / "report.html", args.model, args.dataset or args.image, job.examples, table)
-    written = ["metrics.json", "predictions.jsonl", "report.html"]
-    if args.image:
-        documents.write_sheet(output / "answers.csv", job.examples, table)
-        written.append("answers.csv")
-    elif metrics["anls"] is None:  # the file that the DocVQA challenge takes
-        entries = [{"questionId": line["questionId"], "answer": line["prediction"]} for line in table]
-        storage.write_text(output / "submission.json", json.dumps(entries))
-        written.append("submission.json")
+    source = args.dataset or args.image or "prompts"
+    report.write_for_evaluation(output / "report.html", args.model, source, job.examples, table)
+    written = ["metrics.json", "predictions.jsonl", "report.html", *job.task.write_extras(output, job.examples, scores)]
     log.info(f"{scores.describe()}\nIn {output}: {', '.join(written)}")
 
 

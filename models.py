@@ -15,12 +15,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, DynamicCache
-from transformers.image_utils import SizeDict
 
-from vlm_ddp import adapters, attention, cpu, feature_cache, memory, packing, trainable, weights
+from vlm_ddp import adapters, attention, cpu, feature_cache, memory, packing, resolution, trainable, weights
 from vlm_ddp.batch import Batch
+from vlm_ddp.chat_prompts import ChatPrompter
 from vlm_ddp.errors import UserError
-from vlm_ddp.prompts import ChatPrompter, FlorencePrompter, Page, Prompter
+from vlm_ddp.florence_prompts import FlorencePrompter
+from vlm_ddp.prompts import REMEMBERED, Page, Prompter
+from vlm_ddp.sampling import GREEDY, Sampling
 from vlm_ddp.trainable import Parts
 
 # Yields the last hidden state of each open answer, and is sent (the rows that stay open, their new tokens).
@@ -32,13 +34,14 @@ class VisionLanguageModel(nn.Module):
 
     parts: Parts
     prompter: type[Prompter]
+    set_resolution = staticmethod(resolution.fixed)
 
     def __init__(self, net: Any, dtype: torch.dtype) -> None:
         super().__init__()
         self.net, self.dtype = net, dtype  # the `transformers` model, and the precision that it computes in
         self.lora: peft.LoraConfig | None = None
         self.cache: feature_cache.FeatureCache | None = None
-        self.trained: set[str] = set()  # the parts with a weight that trains
+        self.trained: set[str] = set()  # the parts with a weight that trains, as of the last call of `train`
 
     @property
     def needs_image(self) -> bool:
@@ -61,9 +64,16 @@ class VisionLanguageModel(nn.Module):
         """Beginnings of the names of weights that never reach the loss. DDP would wait for their gradients."""
         return ()
 
-    def forward(self, batch: Batch) -> Tensor:
+    def tune_for_cpu(self) -> None:
+        """A family may swap in faster equivalents from vlm_ddp/cpu.py."""
+
+    def answer_loss(self, batch: Batch) -> Tensor:
         """The summed loss of the batch's answer tokens. Whoever knows the count over all ranks divides."""
         return self.loss(batch.inputs, self.look(batch.pages))
+
+    def forward(self, batch: Batch, work: Callable[[Any, Batch], Any] = answer_loss) -> Any:
+        """DDP and FSDP only see what runs inside `forward`, so a task hands in its loss, or its way to predict."""
+        return work(self, batch)
 
     def loss(self, inputs: Any, features: Tensor | None) -> Tensor:
         hidden = self.hidden_states(inputs, features).flatten(0, 1)
@@ -104,14 +114,19 @@ class VisionLanguageModel(nn.Module):
             return text
         return torch.where(ids[..., None] < 0, F.embedding((-1 - ids).clamp(min=0), features.to(text.dtype)), text)
 
-    def choose_tokens(self, hidden: Tensor) -> Tensor:
-        return self.net.lm_head(hidden).argmax(-1)
+    def next_logits(self, hidden: Tensor) -> Tensor:
+        return self.net.lm_head(hidden)
 
     @torch.no_grad()
     def answer(
-        self, batch: Batch, stop: set[int], limit: int, any_rank: Callable[[bool], bool] = bool
+        self,
+        batch: Batch,
+        stop: set[int],
+        limit: int,
+        sampling: Sampling = GREEDY,
+        any_rank: Callable[[bool], bool] = bool,
     ) -> tuple[Tensor | None, list[list[int]]]:
-        """The summed loss if the batch has answers, and greedy answers if it has prompts, from one look at the images.
+        """The summed loss if the batch has answers, and answers if it has prompts, from one look at the images.
 
         An answer leaves the batch when it ends. A sharded model must be called equally often on all ranks, so
         decoding goes on, with one ended answer as ballast, for as long as `any_rank` has an open one.
@@ -123,21 +138,23 @@ class VisionLanguageModel(nn.Module):
         decoding = self.decoding(batch.prompts, features)
         hidden = next(decoding)
         answers: list[list[int]] = [[] for _ in range(len(hidden))]
-        rows = answers[:]
+        rows = list(zip(batch.numbers or [0], answers, strict=True))
         while True:
-            tokens = self.choose_tokens(hidden)
-            for answer, token in zip(rows, tokens.tolist(), strict=True):
+            tokens = sampling.choose(self.next_logits(hidden), [(number, len(answer)) for number, answer in rows])
+            for (_, answer), token in zip(rows, tokens.tolist(), strict=True):
                 answer.append(token)
-            still_open = [n for n, answer in enumerate(rows) if answer[-1] not in stop and len(answer) < limit]
+            still_open = [n for n, (_, answer) in enumerate(rows) if answer[-1] not in stop and len(answer) < limit]
             if not any_rank(bool(still_open) and bool(batch.numbers)):
                 return loss, answers[: len(batch.numbers)]
-            rows = [rows[n] for n in still_open] or [[0] * limit]  # ballast is as good as ended
+            rows = [rows[n] for n in still_open] or [(0, [0] * limit)]  # ballast is as good as ended
             kept = torch.tensor(still_open or [0], device=tokens.device)
             hidden = decoding.send((kept, tokens[kept]))
 
     def train(self, mode: bool = True) -> "VisionLanguageModel":
         super().train(mode)
-        if "vision" not in self.trained:
+        if mode:
+            self.trained = {self.parts.of(name) for name, weight in self.net.named_parameters() if weight.requires_grad}
+        if self.parts.vision and "vision" not in self.trained:
             self.part("vision").eval()  # or its drop path would be cached
             self.part("projector").train(mode and "projector" in self.trained)
         return self
@@ -156,7 +173,7 @@ class VisionLanguageModel(nn.Module):
         return self
 
     def use_cache(self, prompter: Prompter, gigabytes: float | None, writers: int) -> None:
-        if "vision" in self.trained or gigabytes == 0:
+        if "vision" in self.trained or not self.parts.vision or gigabytes == 0:
             return
         before_cut = ["vision"] if "projector" in self.trained else ["vision", "projector"]
         tensors = [tensor for name, tensor in self.net.state_dict().items() if self.parts.of(name) in before_cut]
@@ -164,10 +181,9 @@ class VisionLanguageModel(nn.Module):
         for settings in (config, config["vision_config"]):  # a checkpoint shares the features of its base model
             for name in ("text_config", "_name_or_path", "architectures", "dtype"):
                 settings.pop(name, None)
-        processing = (prompter.processor.image_processor.to_json_string(), prompter.largest_page.tokens)
         computing = (before_cut, self.dtype, tensors[0].device.type, self.net.config._attn_implementation)
         self.cache = feature_cache.FeatureCache(
-            feature_cache.key(tensors, (config, processing, computing)), gigabytes, writers
+            feature_cache.key(tensors, (config, prompter.preprocessing(), computing)), gigabytes, writers
         )
 
 
@@ -212,10 +228,14 @@ class Florence2(VisionLanguageModel):
                 cache.batch_select_indices(kept)
                 encoded, mask = encoded[kept], mask[kept]
 
-    def choose_tokens(self, hidden: Tensor) -> Tensor:
+    def next_logits(self, hidden: Tensor) -> Tensor:
         logits = self.net.lm_head(hidden)
         logits[:, self.net.config.text_config.bos_token_id] = -torch.inf  # forced once above; the model can loop on it
-        return logits.argmax(-1)
+        return logits
+
+    def tune_for_cpu(self) -> None:
+        for layer in memory.layers(self.part("language")):
+            cpu.use_in_bart(layer)
 
 
 class DecoderOnly(VisionLanguageModel):
@@ -257,6 +277,7 @@ class DecoderOnly(VisionLanguageModel):
 
 class SmolVLM(DecoderOnly):
     parts = Parts("model.vision_model", "model.connector", "model.text_model")
+    set_resolution = staticmethod(resolution.tiles)
 
 
 class LLaVA(DecoderOnly):
@@ -273,13 +294,16 @@ class LLaVA(DecoderOnly):
 
     def unused(self) -> tuple[str, ...]:
         later = range(max(self.feature_layers()), self.net.config.vision_config.num_hidden_layers)
-        endings = (".post_layernorm", ".head", *(f".layers.{layer}" for layer in later))
+        blocks = [f".{layers}.{n}" for n in later for layers in ("layers", "layer")]
+        endings = (".post_layernorm", ".layernorm", ".head", ".pooler", *blocks)
         tower = self.part("vision").named_modules(prefix=self.parts.vision)
-        return tuple(f"{name}." for name, _ in tower if name.endswith(endings))
+        masked = f"{self.parts.vision}.embeddings.mask_token"  # DINOv2's, for its own pre-training
+        return (masked, *(f"{name}." for name, _ in tower if name.endswith(endings)))
 
 
 class Qwen2VL(DecoderOnly):
     parts = Parts("model.visual", "model.visual.merger", "model.language_model")
+    set_resolution = staticmethod(resolution.areas)
 
     def tower(self, pixels: Tensor, pages: list[Page]) -> Tensor:
         grids = torch.tensor([page.grid for page in pages], device=pixels.device)
@@ -304,39 +328,35 @@ def family(config: Any) -> type[VisionLanguageModel]:
 def load_prompter(stored: weights.Stored, args: Namespace) -> Prompter:
     """The processor, set to the prompt and image size of the flags, or else to those that the checkpoint remembers."""
     config = stored.config()
-    kind, processor = family(config), stored.processor()
-    if args.image_size:
-        images = processor.image_processor
-        if kind is SmolVLM:
-            images.size = SizeDict(longest_edge=args.image_size)
-        elif kind is Qwen2VL:  # its limits are areas
-            area = args.image_size**2
-            images.size = SizeDict(shortest_edge=min(images.size["shortest_edge"], area), longest_edge=area)
-        elif args.image_size != (fixed := images.size.height or images.size.shortest_edge):
-            raise UserError(f"--image-size {args.image_size}: this model only takes {fixed}; leave the flag out")
-    template = args.prompt_template or stored.info.get("prompt_template")
-    return kind.prompter(processor, config, template, args.max_length or stored.info.get("max_length"))
+    kind, processor = family(config), weights.find_processor(args.processor) if args.processor else stored.processor()
+    kind.set_resolution(processor, config, args)
+    settings = {name: value for name in REMEMBERED if (value := getattr(args, name) or stored.info.get(name))}
+    return kind.prompter(processor, config, settings)
 
 
-def load_for_inference(stored: weights.Stored, dtype: torch.dtype, kernel: str = "auto") -> VisionLanguageModel:
+def load_for_inference(
+    stored: weights.Stored, dtype: torch.dtype, kernel: str = "auto", kind: type[VisionLanguageModel] | None = None
+) -> VisionLanguageModel:
     net = weights.load(stored.root, attn_implementation=attention.register(kernel))
-    model = family(net.config)(net, dtype)
+    model = (kind or family(net.config))(net, dtype)
     if stored.base:
-        model.lora = adapters.read_config(stored.folder)
-        adapters.attach(net, model.lora)
-        adapters.restore(net, stored.folder)
+        model.lora = adapters.load(net, stored.folder)
     return model.requires_grad_(False).eval()
 
 
 def load_for_training(
-    stored: weights.Stored, args: Namespace, dtype: torch.dtype, device: torch.device
+    stored: weights.Stored,
+    args: Namespace,
+    dtype: torch.dtype,
+    device: torch.device,
+    kind: type[VisionLanguageModel] | None = None,
 ) -> VisionLanguageModel:
     """On the CPU and as stored, until `place`. An adapter goes on training with --use-lora, and is merged without."""
     config = stored.config()
-    kind = family(config)
+    kind = kind or family(config)
     options = {"config": with_dropout(config, args.dropout), "attn_implementation": attention.register(args.attention)}
     if args.qlora:
-        kept = [kind.parts.vision, kind.parts.projector, "lm_head"]
+        kept = [*filter(None, (kind.parts.vision, kind.parts.projector)), "lm_head"]
         quantization = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=kept
         )
@@ -346,31 +366,28 @@ def load_for_training(
     else:
         net = weights.load(stored.root, **options)
     model = kind(net, dtype)
-
-    if not args.use_lora:
-        frozen, _ = trainable.choose(net, model.parts, args)
-        for name, parameter in net.named_parameters():
-            parameter.requires_grad_(name not in frozen and not name.startswith(model.unused()))
-    elif stored.base:
-        model.lora = adapters.read_config(stored.folder)
-        model.lora.lora_dropout = args.lora_dropout
-        adapters.attach(net, model.lora)
-        adapters.restore(net, stored.folder)
+    if stored.base and args.use_lora:
+        model.lora = adapters.load(net, stored.folder, args.lora_dropout)
     else:
-        model.lora = trainable.lora_config(net, model.parts, args, model.unused())
-        adapters.attach(net, model.lora)
-    model.trained = {model.parts.of(name) for name, parameter in net.named_parameters() if parameter.requires_grad}
-    if not model.trained:
-        raise UserError(f"--freeze {' '.join(args.freeze)} leaves nothing to train")
-    if kind is Florence2 and device.type == "cpu" and args.tensor_parallel == 1:
-        for layer in memory.layers(model.part("language")):
-            cpu.use_in_bart(layer)
+        choose_what_trains(model, args)
+    if device.type == "cpu" and args.tensor_parallel == 1:
+        model.tune_for_cpu()
     return model.train()
 
 
+def choose_what_trains(model: VisionLanguageModel, args: Namespace) -> None:
+    if args.use_lora:
+        model.lora = trainable.lora_config(model.net, model.parts, args, model.unused())
+        adapters.attach(model.net, model.lora)
+    else:
+        frozen, _ = trainable.choose(model.net, model.parts, args)
+        for name, parameter in model.net.named_parameters():
+            parameter.requires_grad_(name not in frozen and not name.startswith(model.unused()))
+
+
 def with_dropout(config: Any, probability: float | None) -> Any:
-    for part in (config.text_config, config.vision_config) if probability is not None else ():
-        for name in part.to_dict():
-            if name.endswith(("dropout", "drop_path_rate")):
+    for part in weights.configs(config) if probability is not None else ():
+        for name, rate in part.to_dict().items():
+            if name.endswith(("dropout", "dropout_prob", "pdrop", "drop_path_rate")) and rate is not None:
                 setattr(part, name, probability)
     return config

@@ -32,12 +32,12 @@ from vlm_ddp import (
     check,
     checkpoints,
     console,
+    extras,
     flags,
     journal,
     launch,
     memory,
     optimizing,
-    preview,
     runs,
     sharding,
     splits,
@@ -48,20 +48,19 @@ from vlm_ddp import (
 )
 from vlm_ddp.batch import Batch
 from vlm_ddp.console import log
-from vlm_ddp.errors import EXIT_STOPPED, one_line_errors
+from vlm_ddp.errors import EXIT_STOPPED, UserError, one_line_errors
 from vlm_ddp.index import Examples
 from vlm_ddp.progress import Losses, Meter
-from vlm_ddp.prompts import Prompter
 from vlm_ddp.ranks import Ranks
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     with one_line_errors():
-        args = flags.parse_train(argv, __doc__)
+        args = flags.parse_train(argv, __doc__, evaluate.find_task(flags.task_named(argv)))
         console.setup(speaks=launch.is_first())
         if args.preview:
-            _, prompter, train_set, val_sets = load_data(args, args.model)
-            preview.write(Path(args.preview), train_set, val_sets, prompter)
+            task, _, train_set, val_sets = load_data(args)
+            task.preview(Path(args.preview), train_set, val_sets)
             return 0
         with runs.claimed(args), launch.prepared(prepare, args) as job:
             if not launch.spawns(args):  # there is one rank, or torchrun has started them
@@ -75,36 +74,37 @@ class Job:
     """What every rank is handed."""
 
     run: runs.Run  # the flags, the folder, and how far training has come
+    task: evaluate.Task  # the examples, their batches, the loss and the scores; by default, question answering
     stored: weights.Stored  # the weights to start from
     info: dict[str, Any]  # what a checkpoint remembers of its model and prompt
-    prompter: Prompter
     train_set: Examples
     val_sets: dict[str, Examples]
     deadline: float
 
 
-def load_data(args: Namespace, model: str) -> tuple[weights.Stored, Prompter, Examples, dict[str, Examples]]:
+def load_data(
+    args: Namespace, checkpoint: Path | None = None
+) -> tuple[evaluate.Task, weights.Stored, Examples, dict[str, Examples]]:
     """Index and check the data. This needs the model's processor, but not its weights."""
-    train_set, val_sets = data.load(args)
-    stored = weights.locate(model)
-    prompter = models.load_prompter(stored, args)
-    train_set = data.within_image_limit(train_set, prompter)
-    val_sets = {
-        name: splits.subset(data.within_image_limit(examples, prompter), args.max_val_item_count)
-        for name, examples in val_sets.items()
-    }
-    check.check([train_set, *val_sets.values()], prompter, args.skip_bad_rows)
+    task = evaluate.find_task(args.task)(args)
+    train_set, val_sets = data.load(args, task.splits)
+    stored = weights.locate(str(checkpoint)) if checkpoint else task.base_model()
+    task.set_up(stored, train_set)
+    train_set = task.usable(train_set)
+    val_sets = {name: splits.subset(task.usable(own), args.max_val_item_count) for name, own in val_sets.items()}
+    task.check([train_set, *val_sets.values()], labelled=True)
     check.check_sets(args.dataset, train_set, val_sets)
-    return stored, prompter, train_set, val_sets
+    return task, stored, train_set, val_sets
 
 
 def prepare(args: Namespace) -> Job:
     """Once per machine, before the ranks meet: all that may take long, and all that may be refused."""
     deadline = float("inf") if args.exit_after_minutes is None else time.time() + 60 * args.exit_after_minutes
+    extras.check(args)
     checkpoint = runs.checkpoint_to_resume(args)
     known = runs.known_model(args, checkpoint)  # a full fine-tune resumes without its base model
-    base, prompter, train_set, val_sets = load_data(args, str(checkpoint) if known else args.model)
-    sharding.check(prompter.config, launch.world_size(args), args.tensor_parallel)
+    task, base, train_set, val_sets = load_data(args, checkpoint if known else None)
+    sharding.check(base.config(), launch.world_size(args), args.tensor_parallel)
     if args.push_to_hub and launch.is_first():
         args.push_to_hub = upload.check_access(args.push_to_hub, args.public)
     base.download()
@@ -112,9 +112,9 @@ def prepare(args: Namespace) -> Job:
         "model": known or f"weights {base.fingerprint()}",
         "dataset": f"{len(train_set):,} questions with checksum {train_set.fingerprint()}",
     }
-    run = runs.Run.plan(args, checkpoint, identity, train_set.epoch_size)
-    stored = weights.Stored(str(checkpoint), checkpoint, base.root if args.use_lora else None) if checkpoint else base
-    return Job(run, stored, runs.model_info(args, base, prompter), prompter, train_set, val_sets, deadline)
+    run = runs.Run.plan(args, checkpoint, identity, train_set.epoch_size, task.remembered)
+    stored = base.continued_in(checkpoint, args.use_lora) if checkpoint else base
+    return Job(run, task, stored, runs.model_info(args, base, task.settings()), train_set, val_sets, deadline)
 
 
 @dataclass
@@ -141,20 +141,22 @@ def train(place: launch.Place, job: Job) -> int:
     ranks = Ranks(place, args)
     if run.finished:
         log.info(f"This run has finished its {run.progress.step} steps. More --epochs or --max-steps train it longer.")
-        return journal.conclude(run, job.val_sets, None) if ranks.first and run.folder.exists() else 0
+        return conclude(job, None) if ranks.first and run.folder.exists() else 0
     if args.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
 
     torch.manual_seed(args.seed)  # the same on all ranks, so that they draw the same adapters
-    model = models.load_for_training(job.stored, args, ranks.dtype, ranks.device)
+    model = job.task.load_model(job.stored, ranks, training=True)
+    if not model.trained:
+        raise UserError(f"--freeze {' '.join(args.freeze)} leaves nothing to train")
     parallel = parallelize(model, ranks, args)
     if args.feature_cache:
-        model.use_cache(job.prompter, args.cache_gb, place.local_size)
+        model.use_cache(job.task.prompter, args.cache_gb, place.local_size)
 
     run.start()
     console.setup(speaks=ranks.first, file=run.folder / "train.log")
-    log.info(f"Run {args.run_name}: {args.model} on {ranks}.")
+    log.info(f"Run {args.run_name}: {args.model or job.info['trained_from']} on {ranks}.")
     log.info(f"Parameters that train: {trainable.summary(model.net, model.parts)}.")
     log.info(f"Data: {job.train_set.describe()}, in {run.total_steps:,} steps of {run.progress.global_batch}.")
     run.announce()
@@ -179,7 +181,7 @@ def train(place: launch.Place, job: Job) -> int:
         return EXIT_STOPPED if stop else 0
     if args.benchmark:
         journal.report_benchmark(run.folder, figures_by_rank)
-    return journal.conclude(run, job.val_sets, stop)
+    return conclude(job, stop)
 
 
 def parallelize(model: models.VisionLanguageModel, ranks: Ranks, args: Namespace) -> Any:
@@ -190,7 +192,7 @@ def parallelize(model: models.VisionLanguageModel, ranks: Ranks, args: Namespace
         for layer in memory.layers(model):
             layer.compile(dynamic=True)
     if ranks.sharded:
-        return sharding.shard(model, ranks, across_data=args.parallel == "fsdp")
+        return sharding.shard(model, ranks, args.parallel)
     return DDP(
         model.place(ranks.device),
         gradient_as_bucket_view=True,
@@ -208,9 +210,8 @@ def make_optimizer(
     args, first_step = run.args, run.progress.step
     groups = optimizing.parameter_groups(model, args)
     adamw = {"lr": args.lr, "betas": tuple(args.betas), "eps": optimizing.EPSILON, "fused": True}
-    optimizer = (
-        optimizing.zero_optimizer(groups, adamw) if args.parallel == "zero" else torch.optim.AdamW(groups, **adamw)
-    )
+    zero = args.parallel == "zero" and not ranks.sharded  # the state of sharded weights is sharded anyway
+    optimizer = optimizing.zero_optimizer(groups, adamw) if zero else torch.optim.AdamW(groups, **adamw)
     # The schedule is a function of the step, so it has no state to restore.
     scheduler = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda steps: optimizing.lr_factor(first_step + steps, run.total_steps, args)
@@ -236,7 +237,7 @@ def loop(job: Job, state: State) -> None:
         args.seed,
         args.questions_per_image,
     )
-    collator = data.Collator(job.train_set, job.prompter, args, args.batch_size, model.cache, model.needs_image)
+    collator = job.task.collator(job.train_set, model, args.batch_size)
     loader = data.make_loader(collator, sampler, ranks.device)
 
     if progress.row is not None:  # step 0, or a step whose validation was interrupted
@@ -247,9 +248,9 @@ def loop(job: Job, state: State) -> None:
         for share in meter.timed(loader):
             now = time.time()
             totals = ranks.agree(share, stop=now > job.deadline, save=now > state.last_saved + 60 * args.save_minutes)
-            summed_loss, norm = train_step(job, state, collator.padded(share, totals.passes), totals.answer_tokens)
+            summed_loss, norm = train_step(job, state, collator.padded(share, totals.passes), totals.targets)
             progress.advance(sampler.epoch_size, totals)
-            state.losses.add(summed_loss, norm, totals.answer_tokens)
+            state.losses.add(summed_loss, norm, totals.targets)
             meter.add(totals)
             state.journal.bar.update()
 
@@ -265,7 +266,7 @@ def loop(job: Job, state: State) -> None:
                 save(job, state)
 
 
-def train_step(job: Job, state: State, batches: list[Batch], answer_tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+def train_step(job: Job, state: State, batches: list[Batch], targets: int) -> tuple[torch.Tensor, torch.Tensor]:
     """One update. Returns the loss summed over all ranks and the gradient norm, without waiting for the GPU."""
     args, ranks, optimizer, scaler = job.run.args, state.ranks, state.optimizer, state.scaler
     # Dropout depends on the seed, the step and the rank alone, so a resume has no random state to restore.
@@ -277,10 +278,10 @@ def train_step(job: Job, state: State, batches: list[Batch], answer_tokens: int)
         # Gradients add up on each rank, and are exchanged once, during the last backward pass.
         with nullcontext() if batch is batches[-1] else state.parallel.no_sync():
             with ranks.autocast():
-                loss = state.parallel(batch.to(ranks.device))
-            # DDP averages the ranks' gradients. Times their number that is a sum, and divided by the answer tokens
-            # of the whole step it is the gradient of the mean loss, however those tokens fell among ranks and passes.
-            scaler.scale(loss * ranks.data_ranks / max(answer_tokens, 1)).backward()
+                loss = state.parallel(batch.to(ranks.device), job.task.loss)
+            # DDP averages the ranks' gradients. Times their number that is a sum, and divided by the whole step's
+            # targets (its answer tokens) it is the gradient of the mean loss, however they fell among ranks and passes.
+            scaler.scale(loss * ranks.data_ranks / max(targets, 1)).backward()
         summed_loss += loss.detach()
     dist.all_reduce(summed_loss)
 
@@ -302,10 +303,8 @@ def validate_and_log(job: Job, state: State) -> None:
     with state.meter.paused():
         for name, examples in job.val_sets.items() if job.run.validates else ():
             state.journal.bar.set_postfix_str(f"validating on {name}")
-            collator = data.Collator(
-                examples, job.prompter, args, args.eval_batch_size, model.cache, model.needs_image, generate=generate
-            )
-            scores = evaluate.score(model, collator, state.ranks, again=progress.step < job.run.total_steps)
+            collator = job.task.collator(examples, model, args.eval_batch_size, generate=generate)
+            scores = evaluate.score(job.task, model, collator, state.ranks, again=progress.step < job.run.total_steps)
             progress.scores |= {f"{name}_val_{key}": value for key, value in scores.metrics().items()}
             predictions |= {name: scores.predictions} if generate else {}
             log.info(f"step {progress.step}, {name}: {scores.describe()}")
@@ -321,10 +320,14 @@ def save(job: Job, state: State) -> None:
     if run.progress.step:
         with state.meter.paused():
             run.progress.scaler = state.scaler.state_dict()
-            checkpoints.save(run, state.model, state.optimizer, job.prompter.processor, job.info, job.stored.root)
+            checkpoints.save(run, state.model, state.optimizer, job.task.processor, job.info, job.stored.root)
             if state.ranks.first:
                 checkpoints.prune(run.folder, run.args.keep_checkpoints, full_model=not run.args.use_lora)
     state.last_saved = time.time()
+
+
+def conclude(job: Job, stop: stopping.Stop | None) -> int:
+    return journal.conclude(job.run, job.train_set, job.val_sets, stop, job.task.try_out)
 
 
 if __name__ == "__main__":

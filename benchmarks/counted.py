@@ -34,11 +34,11 @@ def rate(work: Callable[[], Any], device: torch.device) -> float:
 
 def utilisation(dataset: str) -> None:
     args = flags.parse_train(["--dataset", dataset, "--model", SMOLVLM, "--use-lora", "--image-size", "512"])
-    stored, prompter, examples, _ = train_ddp.load_data(args, args.model)
+    task, stored, examples, _ = train_ddp.load_data(args)
     device = launch.take_place(0, 1).device
     stored.download()
     model = models.load_for_training(stored, args, torch.bfloat16, device).place(device)
-    (batch,) = data.Collator(examples, prompter, args, 8)[
+    (batch,) = data.Collator(examples, task.prompter, args, 8)[
         next(iter(data.GroupedSampler(examples, 8, 8, 1, 0, 0, 4)))
     ].batches
     square, seen = torch.randn(2048, 2048, device=device).bfloat16(), batch.to(device)

@@ -35,10 +35,12 @@ def curves(results: list[dict[str, Any]], dataset: Path, base: Path) -> None:
             if model is None:
                 stored = weights.Stored(str(file.parent), file.parent, job.stored)
                 model = models.load_for_inference(stored, ranks.dtype).place(place.device)
-                model.use_cache(job.prompter, None, 1)
-            adapters.restore(model.net, file.parent)
-            collator = data.Collator(job.examples, job.prompter, args, 128, model.cache, generate=file == files[-1])
-            scores = evaluate.score(model, collator, ranks, again=True).metrics()
+                model.use_cache(job.task.prompter, None, 1)
+            adapters.restore(model.net, model.lora, file.parent)
+            collator = data.Collator(
+                job.examples, job.task.prompter, args, 128, model.cache, generate=file == files[-1]
+            )
+            scores = evaluate.score(job.task, model, collator, ranks, again=True).metrics()
             result["curve"].append((round(file.stat().st_mtime - result["started"], 1), scores["loss"]))
         result["anls"] = scores["anls"]
 

@@ -71,7 +71,7 @@ def write_model(work: Workload, source: Path, folder: Path, pretrained: bool) ->
     """The image size goes into the processor's file, where every trainer finds it."""
     from huggingface_hub import snapshot_download
 
-    from benchmarks import geometries
+    from vlm_ddp import geometries
 
     if pretrained and work.family == "smolvlm":
         shutil.copytree(snapshot_download(SMOLVLM, ignore_patterns="*/*"), folder)

@@ -4,7 +4,7 @@ import pytest
 import support
 from hypothesis import settings
 
-from benchmarks import geometries
+from vlm_ddp import geometries
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

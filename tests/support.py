@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 if "VLM_DDP_TEST_OWNER" not in os.environ:  # processes that the tests start share this one's settings
     HOME = tempfile.mkdtemp(prefix="vlm-ddp-tests-")
@@ -23,8 +24,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-import data
-import models
+import evaluate
 import train_ddp
 from vlm_ddp import flags, launch, weights
 from vlm_ddp.example import IMAGE
@@ -71,30 +71,10 @@ def write_documents(folder):
 
 def argv(model, dataset, output, *more):
     """A short float32 run. Later flags win."""
-    words = [
-        "--model",
-        model,
-        "--dataset",
-        dataset,
-        "--output-dir",
-        Path(output).parent,
-        "--run-name",
-        Path(output).name,
-    ]
-    words += [
-        "--precision",
-        "fp32",
-        "--report-to",
-        "none",
-        "--epochs",
-        2,
-        "--batch-size",
-        4,
-        "--lr",
-        1e-3,
-        "--nproc",
-        1,
-    ]
+    words = ["--dataset", dataset, "--output-dir", Path(output).parent, "--run-name", Path(output).name]
+    words += ["--model", model] if model else []
+    words += ["--precision", "fp32", "--report-to", "none", "--nproc", 1]
+    words += ["--epochs", 2, "--batch-size", 4, "--lr", 1e-3]
     return [str(word) for word in (*words, "--log-steps", 1, "--max-new-tokens", 4, *more)]
 
 
@@ -182,17 +162,17 @@ class Parts:
     """The model and the collator as a run builds them, for looking at single batches."""
 
     def __init__(self, model, dataset, *more, dtype=torch.float32, generate=False):
-        self.args = args = flags.parse_train(argv(model, dataset, "unused", "--no-validation", *NO_DROPOUT, *more))
-        stored, self.prompter, self.examples, _ = train_ddp.load_data(args, args.model)
+        words = argv(model, dataset, "unused", "--no-validation", *NO_DROPOUT, *more)
+        self.args = args = flags.parse_train(words, task=evaluate.find_task(flags.task_named(words)))
+        self.task, stored, self.examples, _ = train_ddp.load_data(args)
+        self.prompter, self.ranks = self.task.prompter, SimpleNamespace(dtype=dtype, device=CPU, sharded=False)
         torch.manual_seed(0)
-        self.model = models.load_for_training(stored, args, dtype, CPU).place(CPU)
+        self.model = self.task.load_model(stored, self.ranks, training=True).place(CPU)
         with torch.no_grad():
             for name, parameter in self.model.named_parameters():
                 if "lora_B" in name:  # zero at first, which would hide the gradients of lora_A
                     parameter.normal_(std=0.05)
-        self.collator = data.Collator(
-            self.examples, self.prompter, args, 100, None, self.model.needs_image, generate=generate
-        )
+        self.collator = self.task.collator(self.examples, self.model, 100, generate=generate)
 
     def share(self, numbers=None, again=True):
         numbers = np.argsort(self.examples.groups, kind="stable") if numbers is None else np.array(numbers)
@@ -201,7 +181,7 @@ class Parts:
     def loss_and_gradients(self):
         self.model.zero_grad()
         share = self.share()
-        loss = sum(self.model(batch) for batch in share.batches) / share.answer_tokens
+        loss = sum(self.model(batch, self.task.loss) for batch in share.batches) / share.targets
         loss.backward()
         return loss.detach(), gradients(self.model.net)
 

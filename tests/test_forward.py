@@ -82,7 +82,7 @@ def test_a_row_holds_each_prefix_once_and_logits_come_only_at_answers(tiny, docs
         == sum(page.tokens.count(parts.prompter.image_token) for page in batch.pages)
     )
     assert len(batch.inputs.ids) < share.tokens * 0.6
-    assert rows == [share.answer_tokens]
+    assert rows == [share.targets]
 
 
 def test_passes_respect_the_bounds_on_tokens_and_images(tiny, docs):

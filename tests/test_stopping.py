@@ -111,16 +111,16 @@ def test_exit_after_minutes_stops_with_a_checkpoint(tiny, docs, tmp_path, monkey
 def test_what_is_not_finite_reaches_neither_weights_nor_checkpoints(
     tiny, docs, tmp_path, monkeypatch, capsys, poison, more
 ):
-    seen, forward = [], models.VisionLanguageModel.forward
+    seen, answer_loss = [], models.VisionLanguageModel.answer_loss
 
     def poisoned(self, batch):
         seen.append(self.net.lm_head.weight.detach().clone())
-        loss = forward(self, batch)
+        loss = answer_loss(self, batch)
         if len(seen) == 3 and poison == "gradient":
             loss.register_hook(lambda gradient: gradient * torch.nan)
         return loss + (torch.inf if len(seen) == 3 and poison == "loss" else 0)
 
-    monkeypatch.setattr(models.VisionLanguageModel, "forward", poisoned)
+    monkeypatch.setattr(models.VisionLanguageModel, "answer_loss", poisoned)
     folder = train(tiny("smolvlm"), docs, tmp_path / "run", "--save-steps", 2, "--log-steps", 9, *more, status=1)
     assert "of step 3 is not finite" in capsys.readouterr().err
     assert torch.equal(seen[3], seen[2]) and not torch.equal(seen[2], seen[1])

@@ -43,9 +43,9 @@ def stored_name(name: str) -> str:
 
 def tensors(net: nn.Module, config: peft.LoraConfig) -> dict[str, Tensor]:
     """What an adapter file holds: nothing frozen."""
-    whole = tuple(f"{name}." for name in config.modules_to_save or ())
+    whole = tuple(f"{name}." for name in [*(config.modules_to_save or ()), weights.HEAD])
     return {
-        stored_name(name): tensor
+        name if name.startswith(weights.HEAD) else stored_name(name): tensor
         for name, tensor in net.state_dict(keep_vars=True).items()
         if ".lora_" in name or name.startswith(whole)
     }
@@ -58,8 +58,17 @@ def read_config(folder: Path) -> peft.LoraConfig:
     return config
 
 
-def restore(net: nn.Module, folder: Path) -> None:
-    own, saved = tensors(net, read_config(folder)), load_file(folder / FILE)
+def load(net: nn.Module, folder: Path, dropout: float = 0.0) -> peft.LoraConfig:
+    """Add the layers of the adapter in `folder`, with its weights."""
+    config = read_config(folder)
+    config.lora_dropout = dropout
+    attach(net, config)
+    restore(net, config, folder)
+    return config
+
+
+def restore(net: nn.Module, config: peft.LoraConfig, folder: Path) -> None:
+    own, saved = tensors(net, config), load_file(folder / FILE)
     fits = {name for name in own.keys() & saved.keys() if own[name].shape == saved[name].shape}
     # peft also stores the frozen weights under an adapted output layer.
     weights.refuse_missing(str(folder), [n for n in (own.keys() | saved.keys()) - fits if ".base_layer." not in n])
@@ -82,8 +91,7 @@ def merge(net: Any, folder: Path) -> Any:
     touched = str([config.target_modules, config.modules_to_save])
     if head.weight is embeddings.weight and re.search("lm_head|embed_tokens|shared", touched):
         untie(net)
-    attach(net, config)
-    restore(net, folder)
+    load(net, folder)
     for name, module in list(net.named_modules()):
         if isinstance(module, LoraLayer):
             module.merge()

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from vlm_ddp import cpu
+from vlm_ddp.errors import UserError
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, float], Tensor]  # all [batch, heads, tokens, width]
 
@@ -61,8 +62,11 @@ def attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     block_masks: list[Tensor] | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
+    unmasked = block_masks is None and attention_mask is None and getattr(module, "is_causal", False)
+    if unmasked or others.get("softcap") or others.get("s_aux") is not None:
+        raise UserError(f"{type(module).__name__} needs more than the masked attention that packed examples use")
     query, key = query.to(value.dtype), key.to(value.dtype)  # rotary embeddings may have widened them
     scale = scaling or query.shape[-1] ** -0.5
     heads, repeats = query.shape[1], query.shape[1] // key.shape[1]

@@ -7,7 +7,8 @@ import jinja2
 
 CARD = """---
 library_name: {{ "peft" if adapter else "transformers" }}
-pipeline_tag: image-text-to-text
+{% if sees %}pipeline_tag: image-text-to-text
+{% endif -%}
 {% if "/" in trained_from %}base_model: {{ trained_from }}
 {% endif %}tags:
 - vlm-ddp
@@ -20,26 +21,32 @@ The licences of the base model and of the data apply.
 
 ```python
 {% if adapter %}from peft import PeftConfig, PeftModel
-{% endif %}from transformers import AutoModelForImageTextToText, AutoProcessor
+{% endif %}from transformers import {{ auto }}{% if sees %}, AutoProcessor
 
-processor = AutoProcessor.from_pretrained(NAME)
+processor = AutoProcessor.from_pretrained(NAME){% else %}
+{% endif %}
 {% if adapter %}base = PeftConfig.from_pretrained(NAME).base_model_name_or_path
-model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), NAME)
-{% else %}model = AutoModelForImageTextToText.from_pretrained(NAME)
+model = PeftModel.from_pretrained({{ auto }}.from_pretrained(base), NAME)
+{% else %}model = {{ auto }}.from_pretrained(NAME)
 {% endif %}```
 
-`NAME` is this folder or repository. The processor is set to the image size of training. Put the image first, and
-decode greedily with no n-gram ban.{% if prompt_template %} Word each question as in training:
+`NAME` is this folder or repository.{% if task %} The model was trained for the task `{{ task }}`, which `evaluate.py`
+of vlm-ddp runs, with any `task_*` files here.{% endif %}{% if sees %} The processor is set to the image size of
+training. Put the image first, and decode greedily with no n-gram ban.{% endif %}
+{%- if image_fit %} Make each image square first: {{ image_fit }} it.{% endif %}
+{%- if prompt_template %} Word each question as in training:
 
     {{ prompt_template | indent(4) }}{% endif %}
 {% if scores %}
 | validation | value |
 | --- | --- |
-{% for name, value in scores.items() %}| {{ name }} | {{ "%.4g" | format(value) }} |
+{% for name, value in scores.items() if value is not none %}| {{ name }} | {{ "%.4g" | format(value) }} |
 {% endfor %}{% endif %}"""
 
 
 def write(folder: Path, info: dict[str, Any], step: int | None, scores: dict[str, float]) -> None:
     adapter = (folder / "adapter_config.json").exists()
-    text = jinja2.Template(CARD).render(**info, step=step, scores=scores, adapter=adapter)
+    sees = any(folder.glob("*processor_config.json"))
+    kind = {"adapter": adapter, "sees": sees, "auto": "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM"}
+    text = jinja2.Template(CARD).render(**info, **kind, step=step, scores=scores)
     (folder / "README.md").write_text(text, encoding="utf-8")

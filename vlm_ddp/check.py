@@ -10,7 +10,7 @@ import numpy as np
 from vlm_ddp import console, splits
 from vlm_ddp.console import log
 from vlm_ddp.errors import BadRow, UserError
-from vlm_ddp.images import Picture
+from vlm_ddp.example import Media
 from vlm_ddp.index import Examples
 from vlm_ddp.prompts import Prompter
 
@@ -22,7 +22,7 @@ def check(sets: Sequence[Examples], prompter: Prompter, skip: bool, labelled: bo
     sources = list({id(source): source for examples in sets for source in examples.sources}.values())
     for note, count in sum((source.reading.notes for source in sources), Counter[str]()).items():
         log.info(f"{count:,} {note}.")
-    layouts = [layout for source in sources for layout in source.reading.layouts.values()]
+    layouts = [layout for source in sources if not source.reading.parse for layout in source.reading.layouts.values()]
     for role, words in {"fields": "One question for each of the columns", "unused": "Not used: the columns"}.items():
         for columns in dict.fromkeys(", ".join(layout[role]) for layout in layouts if role in layout):
             log.info(f"{words} {columns}.")
@@ -73,10 +73,10 @@ def bad_images(examples: Examples) -> Iterator[tuple[int, str]]:
         yield number, f"{examples.where(number)}: {causes[examples.groups[number]]}"
 
 
-def image_fault(pictures: Sequence[Picture]) -> str | None:
+def image_fault(pictures: Sequence[Media]) -> str | None:
     try:
         for picture in pictures:
-            picture.decode(rough=True)
+            picture.check()
     except BadRow as error:
         return str(error)
     return None
@@ -88,7 +88,8 @@ def bad_answers(examples: Examples, prompter: Prompter, labelled: bool) -> Itera
     if labelled:
         for number in np.flatnonzero(index["answer_bytes"] == 0).tolist():
             yield number, f"{examples.where(number)}: there is no answer"
-    doubtful = np.flatnonzero(prompter.may_not_fit(index["images"], index["turns"], index["answer_bytes"]))
+    image_tokens = index["images"].astype(np.int64) * prompter.most_tokens(examples.has_clips)
+    doubtful = np.flatnonzero(prompter.may_not_fit(image_tokens, index["turns"], index["answer_bytes"]))
     for number in console.progress(doubtful.tolist(), desc="Checking lengths", unit="row"):
         try:
             prompter.check_fit(examples.example(number))

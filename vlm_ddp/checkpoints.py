@@ -62,11 +62,13 @@ def save(run: "Run", model: Any, optimizer: Any, processor: Any, info: dict[str,
         dist.all_reduce(torch.zeros(1))  # every rank's part is written
         if first:
             refuse_non_finite(tensors, progress.step)
+            tensors = weights.save_head(tensors, draft)
             if model.lora:
                 adapters.save(tensors, model.lora, base.loadable_name, draft)
             else:
                 weights.save(model.net, tensors, draft)
-            processor.save_pretrained(draft)
+            if processor:
+                processor.save_pretrained(draft)
             (draft / weights.INFO).write_text(json.dumps({"format": weights.FORMAT, **info}, indent=1))
             card.write(draft, info, progress.step, progress.scores)
             (draft / STATE).write_text(state)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from vlm_ddp import storage
+from vlm_ddp import shapes, storage
+from vlm_ddp.errors import UserError
 
 COUNTS = {"train": 48, "validation": 12, "test": 12}
 WORDS = "Amber Birch Cedar Delta Ember Falcon Granite Harbor Indigo Juniper Maple Nova Orchid Pine Quartz River"
@@ -57,6 +58,10 @@ def write(folder: Path, counts: dict[str, int], sizes: tuple[tuple[int, int], ..
     return folder
 
 
-def folder() -> Path:
-    """Drawn on first use, and again when this file changes."""
-    return storage.cached_folder("demo", Path(__file__).read_bytes(), lambda draft: write(draft, COUNTS))
+def folder(name: str = "") -> Path:
+    """`demo`, or `demo:NAME` from shapes.py. Drawn on first use, and again when its file changes."""
+    if not name:
+        return storage.cached_folder("demo", Path(__file__).read_bytes(), lambda draft: write(draft, COUNTS))
+    if name not in shapes.DATASETS:
+        raise UserError(f"there is no demo:{name}, only {', '.join(shapes.DATASETS)}")
+    return storage.cached_folder("demo", name.encode() + Path(shapes.__file__).read_bytes(), shapes.DATASETS[name])

@@ -4,6 +4,7 @@ python -m vlm_ddp.export model_checkpoints/NAME/epoch_3 --output merged
 """
 
 import json
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,21 +25,17 @@ def export(stored: weights.Stored, output: Path, dtype: torch.dtype) -> None:
     trained = checkpoints.read_state(stored.folder)["progress"] if (stored.folder / checkpoints.STATE).exists() else {}
     with storage.drafted(output) as draft:
         weights.save(net, net.state_dict(), draft, dtype)
-        stored.processor().save_pretrained(draft)
+        if hasattr(net.config, "vision_config"):
+            stored.processor().save_pretrained(draft)
+        for file in stored.folder.glob("task_*"):  # a task's head or tokenizer
+            shutil.copyfile(file, draft / file.name)
         (draft / weights.INFO).write_text(json.dumps(info | {"format": weights.FORMAT}, indent=1))
         card.write(draft, info, trained.get("step"), trained.get("scores", {}))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = flags.Parser(__doc__)
-    parser.add_argument("checkpoint", help="a checkpoint, a run's folder, or an adapter on the Hub")
-    parser.add_argument("--output", required=True, metavar="DIR", help="a new folder")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32",
-                        help="the others halve the size, and round away a part of what an adapter learnt")  # fmt: skip
-    parser.add_argument("--push-to-hub", metavar="REPO", help="also upload it")
-    parser.add_argument("--public", action="store_true", help="allow that repository to be public")
     with one_line_errors():
-        args = parser.parse(argv)
+        args = flags.export_parser(__doc__).parse(argv)
         console.setup()
         output = Path(args.output)
         if output.is_file() or any(output.glob("*")):
@@ -46,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         stored = weights.locate(args.checkpoint)
         repo = args.push_to_hub and upload.check_access(args.push_to_hub, args.public)
         export(stored, output.resolve(), getattr(torch, args.dtype))
-        console.log.info(f"Wrote {output}. AutoModelForImageTextToText and AutoProcessor load it.")
+        console.log.info(f"Wrote {output}. Its README.md shows how plain transformers loads it.")
         if repo:
             upload.push(output, repo)
     return 0

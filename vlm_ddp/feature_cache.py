@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from vlm_ddp import images, storage
+from vlm_ddp import images, storage, video
 from vlm_ddp.prompts import Page
 
 MAX_BYTES = 50 * 10**9
@@ -25,7 +25,8 @@ MAX_BYTES = 50 * 10**9
 def key(tensors: Iterable[Tensor], settings: object) -> str:
     """Names everything but the image that the features depend on, down to the code that decodes it."""
     libraries = [version(name) for name in ("torch", "torchvision", "transformers", "pillow", "pypdfium2")]
-    hasher = xxhash.xxh3_128(repr((settings, libraries)).encode() + Path(images.__file__).read_bytes())
+    decoders = Path(images.__file__).read_bytes() + Path(video.__file__).read_bytes()
+    hasher = xxhash.xxh3_128(repr((settings, libraries)).encode() + decoders)
     for tensor in tensors:
         hasher.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
     return hasher.hexdigest()

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import yaml
 
+from vlm_ddp import scripts_folder
 from vlm_ddp.errors import UserError, first_line
 
 DEFAULT_MODEL = "florence-community/Florence-2-large-ft"
@@ -30,7 +31,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, description: str | None) -> None:
         super().__init__(usage="%(prog)s [flags]", description=description, formatter_class=Help, allow_abbrev=False)
         self.add_argument(
-            "--config", metavar="FILE", help="YAML or JSON with any of these flags; the command line wins"
+            "--config", metavar="FILE", help="YAML or JSON with any of these flags, or a recipe; the command line wins"
         )
 
     def error(self, message: str) -> NoReturn:
@@ -44,7 +45,7 @@ class Parser(argparse.ArgumentParser):
         args = self.parse_args(argv)
         if args.config:
             given = {word.partition("=")[0] for word in argv}
-            settings = read_settings(Path(args.config))
+            settings = read_config(args.config)
             try:
                 words = [word for key, value in settings.items() for word in self.words(key, value, given)]
                 args = self.parse_args(words + argv)
@@ -69,6 +70,16 @@ class Parser(argparse.ArgumentParser):
         if not isinstance(values, list):
             return [f"{flag}={values}"]
         return [flag, *map(str, values)] if action.nargs else [f"{flag}={','.join(map(str, values))}"]
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """A file, or the name of a recipe. Data that isn't in the current folder is looked for beside the file."""
+    path, recipe = Path(name), (scripts_folder.RECIPES / name.removeprefix("recipes/")).with_suffix(".yaml")
+    settings = read_settings(path := recipe if not path.is_file() and recipe.is_file() else path)
+    for key in ("dataset", "prompts_file"):
+        if (value := str(settings.get(key))) and not Path(value).exists() and (path.parent / value).is_file():
+            settings[key] = str(path.parent / value)
+    return settings
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -107,6 +118,7 @@ AMOUNT = bounded(float, lambda x: 0 <= x < math.inf, "a number from 0")
 FRACTION = bounded(float, lambda x: 0 <= x < 1, "a number from 0 to under 1")
 PAIR = bounded(str, lambda text: "=" in text, "of the form ROLE=COLUMN")
 RATIOS = bounded(parse_ratios, bool, "two or three shares such as 949,50,1")
+SHARE = bounded(float, lambda x: 0 < x <= 1, "a number over 0 and up to 1")
 TEMPLATE = bounded(str, lambda text: text.count("{question}") == 1, "a text with {question} in it once")
 NAME = bounded(str, lambda text: bool(re.fullmatch(r"[^./\\][^/\\]*", text)), "a plain folder name")
 
@@ -127,10 +139,17 @@ def add_shared(parser: Parser) -> None:
 
     add = parser.group("model")
     add("--model", default=DEFAULT_MODEL, help="a Hub id, a model's folder, a checkpoint or a run's folder")
+    add("--processor", metavar="DIR", help="a folder or Hub id with another processor (default: the model's)")
     add("--prompt-template", type=TEMPLATE, metavar="TEXT", help="wraps each {question} (default: the model's)")
     add("--image-size", type=POSITIVE, metavar="N", help="the longest edge (default: the processor's)")
+    add("--min-pixels", type=POSITIVE, metavar="N", help="of an image or frame; Qwen2-VL has 784 to a token")
+    add("--max-pixels", type=POSITIVE, metavar="N", help="of an image or frame, instead of --image-size")
+    add("--image-fit", choices=("pad", "stretch"), help="make images square first (default: the processor's way)")
+    add("--video-frames", type=POSITIVE, metavar="N", help="evenly spaced frames of each clip (default: 8)")
     add("--max-length", type=POSITIVE, metavar="N", help="only prompt text is shortened (default: the model's limit)")
     add("--max-new-tokens", type=POSITIVE, default=128, metavar="N", help="the longest generated answer")
+    add("--temperature", type=AMOUNT, metavar="T", help="over 0 samples (default: greedy answers, and 1 for clips)")
+    add("--top-p", type=SHARE, default=1.0, metavar="P", help="sample from the likeliest tokens that add up to this")
 
     add = parser.group("machine")
     add("--nproc", type=POSITIVE, metavar="N", help="processes (default: one for each GPU, else 1)")
@@ -155,6 +174,7 @@ def train_parser(description: str | None = None) -> Parser:
     add_shared(parser)
 
     add = parser.group("what trains")
+    add("--task", metavar="NAME", help="a file in tasks/; with --help, its flags show (default: question answering)")
     add("--use-lora", action=SWITCH, default=False, help="train adapters, and freeze the rest")
     add("--lora-rank", type=POSITIVE, default=8, metavar="R", help="the adapters' width")
     add("--lora-alpha", type=POSITIVE, default=8, metavar="A", help="they are scaled by alpha / sqrt(rank)")
@@ -217,8 +237,20 @@ def train_parser(description: str | None = None) -> Parser:
     return parser
 
 
-def parse_train(argv: Sequence[str] | None = None, description: str | None = None) -> Namespace:
-    args = train_parser(description).parse(argv)
+def task_named(argv: Sequence[str] | None) -> str | None:
+    """The task adds flags of its own, so it is needed before the rest can be parsed."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in ("--task", "--config"):
+        parser.add_argument(flag, nargs="?")
+    known, _ = parser.parse_known_args(argv)
+    return known.task or (read_config(known.config).get("task") if known.config else None)
+
+
+def parse_train(argv: Sequence[str] | None = None, description: str | None = None, task: Any = None) -> Namespace:
+    parser = train_parser(description)
+    if task:
+        task.add_flags(parser)
+    args = parser.parse(argv)
     args.use_lora = args.use_lora or args.dora or args.qlora
     if args.lr is None:
         args.lr = LORA_LR if args.use_lora else FULL_LR
@@ -232,33 +264,66 @@ def parse_train(argv: Sequence[str] | None = None, description: str | None = Non
         "--qlora's 4-bit weights can't train; drop 'language' from --unfreeze": args.qlora
         and "language" in args.unfreeze,
         "--dora needs whole weight rows, which --tensor-parallel splits": args.dora and args.tensor_parallel > 1,
-        "--parallel zero can't shard split tensors; use --parallel fsdp with --tensor-parallel": (
-            args.parallel == "zero" and args.tensor_parallel > 1
-        ),
     }
+    return checked(args, refusals)
+
+
+def checked(args: Namespace, refusals: dict[str, Any]) -> Namespace:
+    refusals["--image-size and --max-pixels set the same limit: pass one"] = args.image_size and args.max_pixels
+    most = args.max_pixels or (args.image_size or math.inf) ** 2
+    refusals["--min-pixels is above the most pixels allowed"] = (args.min_pixels or 0) > most
     for reason, applies in refusals.items():
         if applies:
             raise UserError(reason)
     return args
 
 
-def parse_evaluate(argv: Sequence[str] | None = None, description: str | None = None) -> Namespace:
+def evaluate_parser(description: str | None = None) -> Parser:
     parser = Parser(description)
     add_shared(parser)
     add = parser.group("what to answer")
     add("--split", help="of --dataset (default: validation, or all of a file)")
     add("--limit", type=POSITIVE, metavar="N", help="score a fixed subset of N questions")
     add("--loss", action=SWITCH, default=False, help="also compute the loss of the expected answers")
-    add("--image", metavar="PATH", help="a document or a folder of them, instead of --dataset")
-    add("--question", action="extend", nargs="+", default=[], metavar="TEXT", help="for --image; repeatable")
-    add("--questions-file", metavar="FILE", help="for --image, one on each line")
+    add("--image", "--video", metavar="PATH", help="a document, a clip or a folder of them, instead of --dataset")
+    add("--question", "--prompt", action="extend", nargs="+", default=[], metavar="TEXT", help="repeatable")
+    add("--questions-file", metavar="FILE", help="the same, one on each line")
     add("--output", metavar="DIR", help="for the results (default: ./evaluation; one image prints them)")
-    args = parser.parse(argv)
-    if bool(args.dataset) == bool(args.image):
-        raise UserError("pass either --dataset, or --image with --question (see --help)")
-    if bool(args.image) != bool(args.question or args.questions_file):
-        raise UserError("--image and --question (or --questions-file) go together")
-    return args
+    return parser
+
+
+def parse_evaluate(argv: Sequence[str] | None = None, description: str | None = None) -> Namespace:
+    args = evaluate_parser(description).parse(argv)
+    asks = bool(args.image or args.question or args.questions_file)
+    return checked(args, {"pass either --dataset, or --image with --question (see --help)": bool(args.dataset) == asks})
+
+
+def export_parser(description: str | None = None) -> Parser:
+    parser = Parser(description)
+    add = parser.add_argument
+    add("checkpoint", help="a checkpoint, a run's folder, or an adapter on the Hub")
+    add("--output", required=True, metavar="DIR", help="a new folder")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32",
+        help="the others halve the size, and round away a part of what an adapter learnt")  # fmt: skip
+    add("--push-to-hub", metavar="REPO", help="also upload it")
+    add("--public", action="store_true", help="allow that repository to be public")
+    return parser
+
+
+def add_layout(add: Callable[..., Any]) -> None:
+    add("--layout", type=POSITIVE, nargs=3, default=[64, 464, 2064], metavar="N",
+        help="where a row's text ends, its first frame, and the row")  # fmt: skip
+
+
+def tokenize_parser(description: str | None = None) -> Parser:
+    parser = Parser(description)
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help="rows with a video and a caption, in any format that training reads")
+    add("--output", required=True, metavar="DIR", help="for the tokens and their tokenizer")
+    add_layout(add)
+    add("--codes", type=POSITIVE, default=1024, metavar="N", help="entries of a new codebook")
+    add("--patch", type=POSITIVE, default=8, metavar="N", help="pixels along the side of a token")
+    return parser
 
 
 def settings(args: Namespace) -> dict[str, Any]:

@@ -7,18 +7,22 @@ import os
 import re
 import zlib
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from vlm_ddp.errors import BadRow
-from vlm_ddp.example import IMAGE, Example
+from vlm_ddp.example import IMAGE, Example, Media
 from vlm_ddp.images import Picture
+from vlm_ddp.video import SUFFIXES as VIDEO_SUFFIXES
+from vlm_ddp.video import Clip
 
 Row = dict[str, Any]
 
 # A role, and the column names that have it, the likeliest first.
 ROLES = {
     "image": ("image", "images", "imagepath", "filename", "imagefile", "imagename", "filepath", "file", "path"),
+    "video": ("video", "videos", "videopath", "clip", "frames"),
     "question": ("question", "query", "prompt", "instruction"),
     "answer": ("answers", "answer", "completion", "response", "output"),
     "caption": ("caption", "captions", "text"),
@@ -49,6 +53,7 @@ class Reading:
     prompts: tuple[str, ...] = ()  # for captions, which come without a question
     sheet: bool = False  # cells hold text only, and unknown columns are fields
     confined: tuple[str, ...] = ()  # if any, image paths may not leave these folders
+    parse: Callable[[Any, "Reading"], list[Example]] | None = None  # a task's own format, in place of `parse` below
     notes: Counter[str] = field(default_factory=Counter)
     layouts: dict[tuple[str, ...], dict[str, Any]] = field(default_factory=dict)
 
@@ -66,15 +71,16 @@ class Reading:
             } | {role: [by_plain[plain(name)]] for role, name in self.columns.items()}
             found["fields"] = [by_plain[plain(name)] for name in self.fields]
             speaks = any(found[role] for role in ("question", "answer", "caption", "messages", "texts", "fields"))
-            if self.sheet and found["image"] and not speaks:
-                used = {*found["image"][:1], *found["page"], *found["id"], *found["system"]}
+            if self.sheet and (found["image"] or found["video"]) and not speaks:
+                used = {*found["image"][:1], *found["video"][:1], *found["page"], *found["id"], *found["system"]}
                 found["fields"] = [name for name in names if name not in used]
             found["unused"] = [name for name in names if self.sheet and not any(name in own for own in found.values())]
             self.layouts[names] = {role: columns for role, columns in found.items() if columns}
         return self.layouts[names]
 
 
-def parse(row: Any, reading: Reading) -> list[Example]:
+def by_role(row: Any, reading: Reading) -> tuple[Row, tuple[Media, ...]]:
+    """The filled cells of a row by their roles, and its images or clips."""
     if not isinstance(row, dict):
         raise BadRow(f"a row must be an object with named values, not {str(row)[:40]!r}")
     layout = reading.layout(tuple(row))
@@ -86,9 +92,24 @@ def parse(row: Any, reading: Reading) -> list[Example]:
                 break
     if reading.sheet:
         cells = {role: from_cell(role, layout[role][0], value) for role, value in cells.items()}
-    images = pictures(cells.get("image"), cells.get("page"), reading)
-    if reading.sheet and "image" in layout and "image" not in cells:
-        raise BadRow(f"the {layout['image'][0]!r} cell is empty; for a row of text alone, write [] there")
+    if (
+        reading.sheet
+        and (shown := layout.get("image") or layout.get("video"))
+        and not cells.keys() & {"image", "video"}
+    ):
+        raise BadRow(f"the {shown[0]!r} cell is empty; for a row of text alone, write [] there")
+    if cells.get("video") and cells.get("image"):
+        raise BadRow(f"a row has images or clips, but this one fills {layout['image'][0]!r} and {layout['video'][0]!r}")
+    if cells.get("video"):
+        return cells, clips(cells["video"], reading)
+    return cells, pictures(cells.get("image"), cells.get("page"), reading)
+
+
+def parse(row: Any, reading: Reading) -> list[Example]:
+    if reading.parse:
+        return reading.parse(row, reading)
+    cells, images = by_role(row, reading)
+    layout = reading.layout(tuple(row))
     system = text(cells["system"]) if "system" in cells else ""
     name = cells.get("id", "")
 
@@ -108,7 +129,7 @@ def parse(row: Any, reading: Reading) -> list[Example]:
         reply = reply if isinstance(reply, list) else [{"role": "assistant", "content": reply}]
         return [conversation(images, cells["question"] + reply, system, name, reading)]
     if "question" in layout:
-        if "image" not in layout and "image" not in reading.columns:
+        if "image" not in layout and "video" not in layout:
             refuse_unclaimed_image(row)
         return [single(images, cells.get("question"), cells.get("answer", cells.get("caption")), system, name)]
     if "caption" in layout or "answer" in layout:
@@ -126,19 +147,21 @@ def parse(row: Any, reading: Reading) -> list[Example]:
 def refuse_unclaimed_image(row: Row) -> None:
     """Text-only rows are allowed, so an image under an unusual name would be left out in silence."""
     for name, value in row.items():
-        named = isinstance(value, str) and re.fullmatch(r"\S+\.(jpe?g|png|tiff?|webp|pdf)", value, re.IGNORECASE)
+        named = isinstance(value, str) and re.fullmatch(
+            r"\S+\.(jpe?g|png|tiff?|webp|pdf|mp4|mov|webm)", value, re.IGNORECASE
+        )
         if (named or (isinstance(value, dict) and "bytes" in value)) and plain(name) not in KNOWN_COLUMNS:
             raise BadRow(f"the column {name!r} seems to hold the image; pass --columns image={name}")
 
 
 def from_cell(role: str, column: str, value: str) -> Any:
     """A sheet has no lists, so they come as JSON. A single 'answer' is always text."""
-    listed = role in ("image", "messages", "texts") or plain(column) in ("answers", "captions")
+    listed = role in ("image", "video", "messages", "texts") or plain(column) in ("answers", "captions")
     if value.startswith("[") and (listed or re.match(r'\[\s*\{\s*"(role|content)"', value)):
         try:
             return json.loads(value, parse_float=str, parse_int=str)
         except ValueError:
-            if role != "image":
+            if role not in ("image", "video"):
                 raise BadRow(f'{column!r} starts like a list but is not JSON; write ["a", "b"]') from None
     return value
 
@@ -161,10 +184,23 @@ def text(value: Any) -> str:
     return value.replace(IMAGE, "").replace("\r\n", "\n").strip()
 
 
-def pictures(cell: Any, page: Any, reading: Reading) -> tuple[Picture, ...]:
+def clips(cell: Any, reading: Reading) -> tuple[Clip, ...]:
+    """A video file, a list of frames, or a list of either."""
+    if isinstance(cell, list) and any(isinstance(item, list) for item in cell):
+        return tuple(clip for item in cell for clip in clips(item, reading))
+    files = tuple(picture(item, None, reading) for item in as_list(cell))
+    if not files:
+        raise BadRow("a clip has no frames")
+    if not isinstance(cell, list) or all(file.path.lower().endswith((*VIDEO_SUFFIXES, ".gif")) for file in files):
+        return tuple(Clip((file,), encoded=True) for file in files)
+    return (Clip(files),)
+
+
+def pictures(cell: Any, page: Any, reading: Reading) -> tuple[Media, ...]:
     images = as_list(cell)
     if page is None:
-        return tuple([picture(image, None, reading) for image in images])
+        files = [picture(image, None, reading) for image in images]
+        return tuple([Clip((file,), True) if file.path.lower().endswith(VIDEO_SUFFIXES) else file for file in files])
     pages = [text(number).removesuffix(".0") for number in as_list(page)]
     if not all(number.isdecimal() and int(number) > 0 for number in pages):
         raise BadRow(f"page {page!r} is not a whole number from 1")
@@ -197,23 +233,29 @@ def picture(image: Any, page: int | None, reading: Reading) -> Picture:
     return Picture(path, page=page)
 
 
+def marker(images: tuple[Media, ...], words: str) -> str:
+    """What formats without typed content write in the place of an image or a clip."""
+    return "<video>" if "<video>" in words and not any(isinstance(image, Picture) for image in images) else "<image>"
+
+
 def single(
-    images: tuple[Picture, ...], question: Any, answer: Any, system: str, name: Any = "", column: str = ""
+    images: tuple[Media, ...], question: Any, answer: Any, system: str, name: Any = "", column: str = ""
 ) -> Example:
     """One question that stands alone. The images come first, so that its neighbours can share them."""
     asked = text(question)
     if not asked:
         raise BadRow("the question is empty")
-    if images and (asked.startswith("<image>") or asked.endswith("<image>")) and asked.count("<image>") == len(images):
-        asked = asked.replace("<image>", "").strip()
+    mark = marker(images, asked)
+    if images and (asked.startswith(mark) or asked.endswith(mark)) and asked.count(mark) == len(images):
+        asked = asked.replace(mark, "").strip()
     answers = tuple([reference for value in as_list(answer) if (reference := text(value))])
     return Example(
         images, ((IMAGE * len(images) + asked, answers[0] if answers else ""),), answers, system, name, column
     )
 
 
-def conversation(images: tuple[Picture, ...], messages: list[Any], system: str, name: Any, reading: Reading) -> Example:
-    inline: list[Picture] = []
+def conversation(images: tuple[Media, ...], messages: list[Any], system: str, name: Any, reading: Reading) -> Example:
+    inline: list[Media] = []
     said = [message_text(message, inline, reading) for message in messages]
     images = images or tuple(inline)
     if said and said[0][0] == "system":
@@ -223,10 +265,11 @@ def conversation(images: tuple[Picture, ...], messages: list[Any], system: str, 
     questions, replies = [words for _, words in said[::2]], [words for _, words in said[1::2]]
     if any(IMAGE in words for words in (system, *replies)):
         raise BadRow("only the user's turns may hold images")
-    if not any(IMAGE in question for question in questions):  # formats without typed content write a marker
-        if not images and any(re.search(r"^<image>|<image>$", question) for question in questions):
-            raise BadRow("the text has an <image> marker, but the row has no image")
-        questions = [question.replace("<image>", IMAGE) if images else question for question in questions]
+    if not any(IMAGE in question for question in questions):
+        mark = marker(images, "".join(questions))
+        if not images and any(question.startswith(mark) or question.endswith(mark) for question in questions):
+            raise BadRow(f"the text has an {mark} marker, but the row has no {mark[1:-1]}")
+        questions = [question.replace(mark, IMAGE) if images else question for question in questions]
     marks = sum(question.count(IMAGE) for question in questions)
     if marks == 0:
         questions[0] = IMAGE * len(images) + questions[0]
@@ -239,7 +282,7 @@ def conversation(images: tuple[Picture, ...], messages: list[Any], system: str, 
     return Example(images, turns, (replies[-1],) if replies[-1] else (), system, name)
 
 
-def message_text(message: Any, inline: list[Picture], reading: Reading) -> tuple[str, str]:
+def message_text(message: Any, inline: list[Media], reading: Reading) -> tuple[str, str]:
     """(speaker, text with IMAGE marks). Images that the message itself holds are added to `inline`."""
     if not isinstance(message, dict):
         raise BadRow(f"a message must be an object, not {str(message)[:40]!r}")
@@ -258,8 +301,12 @@ def message_text(message: Any, inline: list[Picture], reading: Reading) -> tuple
             words += IMAGE
             if held := next(filter(None, map(part.get, ("image", "path", "url", "image_url"))), None):
                 inline.append(picture(held, None, reading))
+        elif kind == "video":
+            words += IMAGE
+            if held := next(filter(None, map(part.get, ("video", "path"))), None):
+                inline += clips(held, reading)
         else:
-            raise BadRow(f"content of type {kind!r} is not supported; use 'text' or 'image'")
+            raise BadRow(f"content of type {kind!r} is not supported; use 'text', 'image' or 'video'")
     return SPEAKERS[speaker], words
 
 

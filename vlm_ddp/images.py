@@ -36,6 +36,10 @@ class Picture:
         except (OSError, ValueError) as error:
             raise BadRow(f"can't read {self.path}: {getattr(error, 'strerror', error)}") from None
 
+    def identity(self) -> str:
+        """Tells pictures apart without reading a file."""
+        return self.digest() if self.data else f"{self.path}\0{self.page or 1}"
+
     def digest(self) -> str:
         """Names the content, whatever the file is called."""
         return xxhash.xxh3_128_hexdigest(self.read(), seed=(self.page or 1) - 1)
@@ -43,8 +47,11 @@ class Picture:
     def open(self) -> Image.Image:
         return as_seen(self.decode())
 
+    def check(self) -> None:
+        """A rough decoding still reads all the data, so it finds the same faults in less time."""
+        self.decode(rough=True)
+
     def decode(self, rough: bool = False) -> Image.Image:
-        """A `rough` decoding still reads all the data, so it finds the same faults in less time."""
         data = self.read()
         try:
             return render_pdf(data, self.page, rough) if data.startswith(b"%PDF") else decode(data, self.page, rough)
@@ -138,3 +145,11 @@ def to_8_bits(image: Image.Image) -> Image.Image:
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255
     return Image.fromarray(grey)
+
+
+def squared(image: Image.Image, fit: str | None, colour: tuple[int, ...]) -> Image.Image:
+    """`--image-fit`. A processor that crops or stretches to a square then has nothing left to do."""
+    side = max(image.size)
+    if fit == "pad":
+        return ImageOps.pad(image, (side, side), color=colour)
+    return image.resize((side, side), Image.Resampling.BICUBIC) if fit == "stretch" else image

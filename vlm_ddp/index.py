@@ -18,6 +18,7 @@ from vlm_ddp import console, formats
 from vlm_ddp.errors import BadRow
 from vlm_ddp.example import Example
 from vlm_ddp.files import Rows
+from vlm_ddp.video import Clip
 
 COLUMNS = ("row", "part", "group", "images", "turns", "answer_bytes")  # a row may hold several examples: its parts
 ENTRY = np.dtype([("source", "u2"), ("stream", "u2"), *((name, "u4") for name in COLUMNS)])
@@ -36,6 +37,7 @@ class Source:
     faults: list[str] = field(default_factory=list)  # of the rows that are not in the index
     sizes: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), np.int64))  # (row, bytes) of each image
     text_hash: str = ""
+    has_clips: bool = False
     last: tuple[int, list[Example]] = (-1, [])
 
     def where(self, row: int) -> str:
@@ -86,11 +88,12 @@ class Source:
             if not examples:
                 continue
             images = examples[0].images
-            names = [p.digest() if p.data else f"{p.path}\0{p.page or 1}" for p in images]
+            names = [picture.identity() for picture in images]
             hasher.update(repr([name.rpartition(os.sep)[2] for name in names]).encode(errors="replace"))
             key = "\0".join(names) or row
             group = groups.setdefault(key, len(groups))
             for picture in images:
+                self.has_clips |= isinstance(picture, Clip)
                 sizes.extend((row, len(picture.data) if picture.data else file_size(picture.path)))
             for part, example in enumerate(examples):
                 entries.extend((row, part, group, len(images), len(example.turns), len(answers[part])))
@@ -129,9 +132,11 @@ def size_on_disk(path: str) -> int:
 class Examples(Dataset):
     """Some of the examples of some sources."""
 
-    def __init__(self, sources: list[Source], index: np.ndarray, quotas: Sequence[int | None] = (None,)) -> None:
+    def __init__(self, sources: list[Source], index: np.ndarray) -> None:
         self.sources, self.index = sources, index
-        self.quotas = list(quotas)  # examples an epoch from each stream, None for all; only a mixture has several
+        # Only a mixture has several streams. Each has a name, and gives an epoch a quota of examples, or all.
+        self.streams: list[str] = [""]
+        self.quotas: list[int | None] = [None]
 
     @classmethod
     def join(cls, parts: Sequence["Examples"]) -> "Examples":
@@ -146,7 +151,9 @@ class Examples(Dataset):
         return Examples([source for part in parts for source in part.sources], index)
 
     def select(self, chosen: np.ndarray) -> "Examples":
-        return Examples(self.sources, self.index[chosen], self.quotas)
+        selection = Examples(self.sources, self.index[chosen])
+        selection.streams, selection.quotas = self.streams, self.quotas
+        return selection
 
     def __len__(self) -> int:
         return len(self.index)
@@ -175,6 +182,10 @@ class Examples(Dataset):
         return self.index["group"]
 
     @property
+    def has_clips(self) -> bool:
+        return any(source.has_clips for source in self.sources)
+
+    @property
     def epoch_size(self) -> int:
         sizes = np.bincount(self.index["stream"], minlength=len(self.quotas)).tolist()
         return sum(quota or size for quota, size in zip(self.quotas, sizes, strict=True) if size)
@@ -185,7 +196,10 @@ class Examples(Dataset):
 
     def describe(self) -> str:
         images, alone = np.count_nonzero(self.index["images"][self.firsts()]), np.sum(self.index["images"] == 0)
-        return f"{len(self):,} questions on {images:,} images" + (f" ({alone:,} have no image)" if alone else "")
+        if not images:
+            return f"{len(self):,} examples"
+        kind = "clips" if self.has_clips else "images"
+        return f"{len(self):,} questions on {images:,} {kind}" + (f" ({alone:,} have no image)" if alone else "")
 
     def fingerprint(self) -> str:
         """Changes with the text and the grouping. A damaged image may be replaced, and the folder moved."""

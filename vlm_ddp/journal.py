@@ -2,12 +2,13 @@
 
 import json
 import shlex
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from vlm_ddp import checkpoints, mixture, report, runs, sources, storage, upload
+from vlm_ddp import checkpoints, flags, mixture, report, runs, scripts_folder, storage, upload
 from vlm_ddp.console import log
 from vlm_ddp.errors import EXIT_STOPPED, UserError
 from vlm_ddp.index import Examples
@@ -50,7 +51,9 @@ def report_benchmark(folder: Path, figures_by_rank: list[dict[str, float]]) -> N
     log.info(", ".join(f"{name.replace('_', ' ')} {round(value, 2):,}" for name, value in figures.items()))
 
 
-def conclude(run: runs.Run, val_sets: dict[str, Examples], stop: Stop | None) -> int:
+def conclude(
+    run: runs.Run, train_set: Examples, val_sets: dict[str, Examples], stop: Stop | None, try_out: tuple[str, ...]
+) -> int:
     """Write the report, say what became of the run and what to do next, and return the exit status."""
     progress, rows = run.progress, runs.read_metrics(run.folder)
     report.write_for_run(run.folder, rows, val_sets)
@@ -64,29 +67,39 @@ def conclude(run: runs.Run, val_sets: dict[str, Examples], stop: Stop | None) ->
         if stop.bad_rows:
             raise UserError(f"{stop.bad_rows[0]}. Fix it, or resume with --skip-bad-rows")
         return EXIT_STOPPED
-    for name in val_sets:
-        before, after = (row.get(f"{name}_val_anls") for row in (rows[0], rows[-1])) if rows else (None, None)
-        if before is not None and after is not None:
-            log.info(f"ANLS on {name}: {before:.3f} before, {after:.3f} after.")
+    if rows:
+        sum_up(run, rows, train_set, list(val_sets))
     last = checkpoints.newest(run.folder) or run.checkpoint
     assert last
     log.info(f"Finished. The model is in {last}, and the report in {run.folder / 'report.html'}. Next:")
-    log.info(f"  {shlex.join(['python', 'evaluate.py', '--model', str(last), *what_to_evaluate(run)])}")
+    words = ["--model", str(last), *(held_out(run.args) or try_out)]
+    log.info(f"  {scripts_folder.command('evaluate')} {shlex.join(words)}")
     if run.args.push_to_hub:
         upload.push(last, run.args.push_to_hub)
     return 0
 
 
-def what_to_evaluate(run: runs.Run) -> list[str]:
-    """Never the training rows."""
-    args = run.args
+def sum_up(run: runs.Run, rows: Table, train_set: Examples, val_names: list[str]) -> None:
+    progress, first, last = run.progress, rows[0], rows[-1]
+    final = last | {"real_token_share": progress.real_positions / progress.positions if progress.positions else None}
+    if len(train_set.streams) > 1 and (seen := sum(progress.by_stream)):
+        pairs = list(zip(train_set.streams, progress.by_stream, strict=True))
+        final["sources"] = [{"dataset": name, "examples": count, "share": count / seen} for name, count in pairs]
+        log.info(f"Trained on {', '.join(f'{count / seen:.1%} {Path(name).name}' for name, count in pairs)}.")
+    storage.write_text(run.folder / "final_metrics.json", json.dumps(final, indent=1))
+    for name in val_names:
+        # A task's main score is its first; with no score, it is the loss.
+        keys = [key for key in last if key in first and key.startswith(f"{name}_val_") and key != f"{name}_val_count"]
+        for key in sorted(keys, key=lambda key: key.endswith("loss"))[:1]:
+            if first[key] is not None and last[key] is not None:
+                title = report.title(key.removeprefix(f"{name}_val_"))
+                log.info(f"{title[0].upper()}{title[1:]} on {name}: {first[key]:.3f} before, {last[key]:.3f} after.")
+
+
+def held_out(args: Namespace) -> list[str]:
+    """The flags that name this run's validation rows, if it has such rows of its own."""
     if args.val_dataset or not args.validation or mixture.is_mixture(args.dataset):
-        return ["--image", "PAGE.png", "--question", "What is the total?"]
-    words = ["--dataset", args.dataset, "--split", "validation"]
-    for name in vars(sources.Options()):
-        if value := getattr(args, name):
-            values = (
-                value if isinstance(value, list) else [",".join(map(str, value)) if name == "split_ratios" else value]
-            )
-            words += ["--" + name.replace("_", "-"), *map(str, values)]
-    return words
+        return []
+    parser, settings = flags.evaluate_parser(), flags.settings(args)
+    reading = [word for name in sorted(mixture.OPTIONS) for word in parser.words(name, settings[name], set())]
+    return ["--dataset", args.dataset, "--split", "validation", *reading]

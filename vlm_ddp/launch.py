@@ -89,6 +89,10 @@ class Handover:
         with storage.drafted(self.folder / "job") as draft, draft.open("wb") as file:
             pickle.dump(job, file, pickle.HIGHEST_PROTOCOL)
 
+    def remove(self) -> None:
+        if self.folder and self.job:  # this rank prepared it under torchrun, which never removes its folder
+            (self.folder / "job").unlink()
+
 
 @contextmanager
 def prepared(prepare: Callable[[Namespace], Any], args: Namespace) -> Iterator[Handover]:
@@ -173,8 +177,7 @@ def as_rank(local_rank: int, work: Callable[[Place, Any], int], handover: Handov
         else:  # before our sockets close: the other ranks' errors come later, and only say that we are gone
             storage.write_text(handover.folder / f"error-{time.monotonic_ns():020}", f"{status}{message}")
         failed = True
-    if handover.folder and handover.job:  # this rank prepared it under torchrun, which never removes its folder
-        (handover.folder / "job").unlink()
+    handover.remove()
     if failed and not alone:
         leave(status)
     if dist.is_initialized():

@@ -11,7 +11,7 @@ from vlm_ddp.flags import parse_ratios, read_settings
 from vlm_ddp.index import Examples
 from vlm_ddp.sources import Options
 
-OPTIONS = {field.name for field in dataclasses.fields(Options)}
+OPTIONS = {field.name for field in dataclasses.fields(Options)} - {"parse"}
 
 
 @dataclasses.dataclass
@@ -40,7 +40,7 @@ class Mixture:
                 raise UserError(f"{entry.dataset} has no examples to train on")
         mixed = Examples.join(parts)
         mixed.index["stream"] = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
-        mixed.quotas = quotas
+        mixed.streams, mixed.quotas = [entry.dataset for entry in self.sources], quotas
         return mixed
 
 

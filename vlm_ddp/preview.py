@@ -38,7 +38,7 @@ def section(name: str, examples: Examples, prompter: Prompter) -> dict[str, Any]
     for _, members in console.progress(itertools.islice(groups, MEASURED_IMAGES), desc="Measuring", unit="image"):
         numbers = list(members)
         try:
-            own = [prompter.page(picture.open()) for picture in sample.example(numbers[0]).images]
+            own = [prompter.open(picture) for picture in sample.example(numbers[0]).images]
             own = [Page("", page.tokens, page.grid) for page in own]
             measured.append(
                 (numbers[0], [(sample.where(n), s) for n in numbers for s in prompter.encode(sample.example(n), own)])
@@ -59,11 +59,7 @@ def section(name: str, examples: Examples, prompter: Prompter) -> dict[str, Any]
     shown = sorted(measured, key=lambda pair: not any(sequence.cut for _, sequence in pair[1]))[:SHOWN_IMAGES]
     images = [
         (
-            [
-                pages.embedded(tile)
-                for p in sample.example(first).images
-                for tile in tiles(prompter.page(p.open()), prompter)
-            ],
+            [pages.embedded(tile) for p in sample.example(first).images for tile in tiles(prompter.open(p), prompter)],
             [(Path(where).name, sequence.cut, pieces(sequence, prompter)) for where, sequence in pairs[:8]],
         )
         for first, pairs in shown
@@ -76,9 +72,9 @@ def tiles(page: Page, prompter: Prompter) -> list[Image.Image]:
     settings, pixels = prompter.processor.image_processor, page.pixels
     assert pixels is not None
     if page.grid:  # Qwen2-VL's come as a list of patches
-        (_, rows, columns), merge, patch = page.grid, settings.merge_size, settings.patch_size
-        pixels = pixels.view(rows // merge, columns // merge, merge, merge, 3, -1, patch, patch)[:, :, :, :, :, 0]
-        pixels = pixels.permute(4, 0, 2, 5, 1, 3, 6).reshape(1, 3, rows * patch, columns * patch)
+        (depth, rows, columns), merge, patch = page.grid, settings.merge_size, settings.patch_size
+        pixels = pixels.view(depth, rows // merge, columns // merge, merge, merge, 3, -1, patch, patch)[..., 0, :, :]
+        pixels = pixels.permute(0, 5, 1, 3, 6, 2, 4, 7).reshape(depth, 3, rows * patch, columns * patch)
     values = pixels.movedim(1, -1) * torch.tensor(settings.image_std) + torch.tensor(settings.image_mean)
     return [Image.fromarray(tile) for tile in (values * 255).round().clamp(0, 255).byte().numpy()]
 

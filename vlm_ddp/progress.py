@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -25,6 +26,9 @@ class Progress:
     epoch_tokens: int = 0  # ...answer tokens so far
     skipped: int = 0
     shortened: int = 0
+    real_positions: int = 0  # of the language model's...
+    positions: int = 0  # ...token positions; the rest were padding
+    by_stream: list[int] = field(default_factory=list)  # examples trained on from each source of a mixture
     row: dict[str, Any] | None = field(default_factory=lambda: {"step": 0})  # metrics of this step, until written
     scores: dict[str, float] = field(default_factory=dict)  # this step's validation, if it had one
     scaler: dict[str, Any] = field(default_factory=dict)
@@ -41,6 +45,9 @@ class Progress:
 
     def advance(self, epoch_size: int, totals: Totals) -> None:
         self.skipped, self.shortened = self.skipped + len(totals.bad_rows), self.shortened + totals.shortened
+        self.real_positions += totals.real_positions
+        self.positions += totals.positions
+        self.by_stream = [sum(pair) for pair in zip_longest(self.by_stream, totals.by_stream, fillvalue=0)]
         if self.offset == 0:
             self.epoch_loss, self.epoch_tokens = 0.0, 0
         self.step, self.offset, self.scores = self.step + 1, self.offset + self.global_batch, {}

@@ -14,10 +14,7 @@ from vlm_ddp.launch import Place
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision != "auto":
-        return {
-            "bf16": torch.bfloat16,
-            "fp16": torch.float16,
-        }.get(precision, torch.float32)
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return torch.bfloat16 if cpu.has_bf16() else torch.float32
@@ -28,9 +25,12 @@ class Totals:
     """One step over all ranks."""
 
     questions: int
-    answer_tokens: int
+    targets: int
     tokens: int
     shortened: int
+    real_positions: int
+    positions: int
+    by_stream: list[int]
     passes: int  # that this rank must run: at least one, and in a sharded model as many as any other rank
     bad_rows: list[str]
     save: bool
@@ -68,15 +68,15 @@ class Ranks:
 
     def agree(self, share: Share, stop: bool = False, save: bool = False) -> Totals:
         """Add up the step that is about to run. If any rank wants to stop, all raise `Stop` here."""
-        counts = [share.questions, share.answer_tokens, share.tokens, share.shortened, len(share.bad_rows)]
-        flags = [len(share.batches), share.fatal, stop or stopping.requested.is_set(), save]
-        table = torch.zeros(self.world_size * 9, dtype=torch.int64)
-        dist.all_gather_into_tensor(table, torch.tensor(counts + flags))
-        table = table.view(self.world_size, 9)
-        questions, answer_tokens, tokens, shortened, bad = table[:: self.tensor_parallel, :5].sum(0).tolist()
-        most_passes, fatal, stop, save = table[:, 5:].amax(0).tolist()
+        wishes = [len(share.batches), share.fatal, stop or stopping.requested.is_set(), save]
+        counts = [len(share.bad_rows), share.questions, share.targets, share.tokens, share.shortened]
+        own = torch.tensor([*wishes, *counts, *share.positions(), *share.by_stream])
+        table = own.new_zeros(self.world_size, len(own))
+        dist.all_gather_into_tensor(table.view(-1), own)
+        most_passes, fatal, stop, save = table[:, :4].amax(0).tolist()
+        bad, questions, targets, tokens, cut, real, total, *streams = table[:: self.tensor_parallel, 4:].sum(0).tolist()
         bad_rows = [row for rows in self.gather(share.bad_rows) for row in rows] if bad else []
         if fatal or stop:
             raise stopping.Stop(bad_rows if fatal else None)
         passes = max(1, most_passes if self.sharded else len(share.batches))
-        return Totals(questions, answer_tokens, tokens, shortened, passes, bad_rows, bool(save))
+        return Totals(questions, targets, tokens, cut, real, total, streams, passes, bad_rows, bool(save))

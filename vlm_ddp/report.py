@@ -1,6 +1,7 @@
 """`report.html`: the curves, the scores by field, and the answers beside their images, worst first."""
 
 import json
+import re
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
@@ -13,6 +14,10 @@ from vlm_ddp.index import Examples
 Table = list[dict[str, Any]]
 IMAGES_SHOWN, FIELDS_SHOWN = 30, 40
 COLOURS = ("#2456c9", "#d1600f", "#14713d", "#8b3fc4", "#b3261e", "#5b6575")
+
+
+def title(metric: str) -> str:
+    return metric.replace("anls", "ANLS").replace("spearman", "Spearman").replace("_", " ")
 
 
 def save_predictions(path: Path, table: Table) -> None:
@@ -40,7 +45,10 @@ def write_for_run(run: Path, metrics: Table, sets: dict[str, Examples]) -> None:
         before, latest = (kept_predictions(run, name, when, examples) for when in ("before", "latest"))
         if latest or before:
             sections.append(section(name, examples, latest or before, before if latest else []))
-    charts = [chart(metrics, "Loss", ("train_loss", "_val_loss")), chart(metrics, "Scores", ("_anls", "_exact_match"))]
+    charts = [
+        chart(metrics, "Loss", "train_loss|.*_val_.*loss"),
+        chart(metrics, "Scores", ".*_val_(?!count$|.*loss$).*"),
+    ]
     pages.write(
         run / "report.html", "report.html", title=run.name, charts=[c for c in charts if c["lines"]], sets=sections
     )
@@ -58,7 +66,7 @@ def by_field(table: Table) -> dict[str, Table]:
     """A field is a sheet's column, or else a question that is asked of many images."""
     fields = defaultdict(list)
     for line in table:
-        if line["answers"]:
+        if line.get("anls") is not None:
             fields[line["field"] or line["question"]].append(line)
     repeated = [(name, lines) for name, lines in fields.items() if len(lines) > 1 or lines[0]["field"]]
     return dict(sorted(repeated, key=lambda pair: -len(pair[1]))[:FIELDS_SHOWN])
@@ -66,32 +74,41 @@ def by_field(table: Table) -> dict[str, Table]:
 
 def section(name: str, examples: Examples, table: Table, before: Table) -> dict[str, Any]:
     earlier = {(line["questionId"], line["question"]): line for line in before}
-    table = [line | {"before": earlier.get((line["questionId"], line["question"]))} for line in table]
-    labelled = [line for line in table if line["answers"]]
+    # Another task's lines have no ANLS. They may have an `error` to sort by, and a `picture` that the model made.
+    blank = {"anls": None, "cut_off": False, "error": 0, "picture": None}
+    table = [blank | line | {"before": earlier.get((line["questionId"], line["question"]))} for line in table]
+    labelled = [line for line in table if line["anls"] is not None]
     scores = []
     for field, lines in ({"all": labelled} | by_field(table)).items() if labelled else ():
         old = [line["before"] for line in lines]
         scores.append((field, len(lines), means(lines), means(old) if all(old) else None))
     groups: dict[int, Table] = defaultdict(list)
-    for line in sorted(table, key=lambda line: line["anls"] or 0):
+    for line in sorted(table, key=quality):
         groups[examples.groups[line["index"]]].append(line | {"where": Path(examples.where(line["index"])).name})
-    worst = sorted(groups.values(), key=lambda lines: fmean(line["anls"] or 0 for line in lines))[:IMAGES_SHOWN]
-    images = [(thumbnails(examples, lines[0]["index"]), lines[:50]) for lines in worst]
-    return {"name": name, "scores": scores, "images": images, "total": len(groups), "compared": bool(before)}
+    worst = sorted(groups.values(), key=lambda lines: fmean(map(quality, lines)))[:IMAGES_SHOWN]
+    images = [(thumbnails(examples, lines[0]), lines[:50]) for lines in worst]
+    shape = {"total": len(groups), "compared": bool(before), "labelled": any(line["answers"] for line in table)}
+    return {"name": name, "scores": scores, "images": images, **shape}
 
 
-def thumbnails(examples: Examples, number: int) -> list[str]:
+def quality(line: dict[str, Any]) -> float:
+    return (line["anls"] or 0) - line["error"]
+
+
+def thumbnails(examples: Examples, line: dict[str, Any]) -> list[str]:
+    if line["picture"]:
+        return [line["picture"]]
     try:
-        return [pages.embedded(picture.open()) for picture in examples.example(number).images[:4]]
+        return [pages.embedded(picture.open()) for picture in examples.example(line["index"]).images[:4]]
     except BadRow:  # it has been damaged since it was scored; the answers are still worth showing
         return []
 
 
-def chart(metrics: Table, title: str, endings: tuple[str, ...]) -> dict[str, Any]:
+def chart(metrics: Table, title: str, keys: str) -> dict[str, Any]:
     series = defaultdict(list)
     for row in metrics:
         for key, value in row.items():
-            if key.endswith(endings) and key != "epoch_train_loss" and value is not None:
+            if re.fullmatch(keys, key) and value is not None:
                 series[key].append((row["step"], value))
     steps = max([1, *(row["step"] for row in metrics)])
     top = max([1.0 if title == "Scores" else 1e-9, *(value for points in series.values() for _, value in points)])
@@ -100,7 +117,7 @@ def chart(metrics: Table, title: str, endings: tuple[str, ...]) -> dict[str, Any
             "name": name,
             "colour": COLOURS[n % len(COLOURS)],
             "points": [
-                (round(50 + 450 * x / steps, 1), round(220 - 190 * y / top, 1))
+                (round(50 + 450 * x / steps, 1), round(220 - 190 * max(y, 0) / top, 1))
                 for x, y in points[:: len(points) // 1000 + 1]
             ],
         }

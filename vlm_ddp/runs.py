@@ -2,11 +2,13 @@
 
 import datetime
 import json
+import os
 import platform
 import random
 import shlex
 import shutil
 import sys
+import textwrap
 import time
 import uuid
 from argparse import Namespace
@@ -22,16 +24,14 @@ import torch.distributed as dist
 import yaml
 from filelock import FileLock, Timeout
 
-from vlm_ddp import checkpoints, flags, launch, storage, weights
+from vlm_ddp import checkpoints, flags, launch, scripts_folder, storage, weights
 from vlm_ddp.console import log
 from vlm_ddp.errors import UserError
 from vlm_ddp.progress import Progress
-from vlm_ddp.prompts import Prompter
 
-SCRIPTS = Path(__file__).resolve().parents[1]
 LIBRARIES = ("torch", "transformers", "peft", "datasets", "pillow")
 # With any of these changed it would be another run. Every other flag may change, and the change is recorded.
-FIXED = ("seed", "questions_per_image", "prompt_template", "use_lora", "freeze", "unfreeze")
+FIXED = ("task", "seed", "questions_per_image", "prompt_template", "use_lora", "freeze", "unfreeze")
 FIXED_FOR_LORA = ("lora_rank", "lora_alpha", "lora_targets", "dora", "qlora")
 
 
@@ -84,10 +84,10 @@ def known_model(args: Namespace, checkpoint: Path | None) -> str | None:
     return None
 
 
-def model_info(args: Namespace, base: weights.Stored, prompter: Prompter) -> dict[str, Any]:
+def model_info(args: Namespace, base: weights.Stored, settings: dict[str, Any]) -> dict[str, Any]:
     """What a checkpoint says about itself to whoever loads it. The processor's own files hold the image size."""
     info = {"trained_from": base.info.get("trained_from") or base.root.public_name, "dataset": Path(args.dataset).name}
-    info |= {"prompt_template": prompter.template, "max_length": prompter.max_length}
+    info |= settings | ({"task": args.task} if args.task else {})
     # For plain peft, an adapter names the converted copy in the cache. We can make that again from the original.
     return info | ({"base_model": base.root.name} if args.use_lora and base.root.converted else {})
 
@@ -120,15 +120,17 @@ class Run:
         return self.at_milestone or self.progress.step % self.args.eval_steps == 0
 
     @classmethod
-    def plan(cls, args: Namespace, checkpoint: Path | None, identity: dict[str, str], epoch_size: int) -> "Run":
-        """Refuses a resume that would be another run. Nothing is written yet."""
+    def plan(
+        cls, args: Namespace, checkpoint: Path | None, identity: dict[str, str], epoch_size: int, fixed: tuple[str, ...]
+    ) -> "Run":
+        """Refuses a resume that would be another run. `fixed` are the task's flags. Nothing is written yet."""
         world_size = launch.world_size(args)
         saved = checkpoints.read_state(checkpoint) if checkpoint else {}
         progress = Progress(args.batch_size * world_size // args.tensor_parallel)
         if saved:
             before, now = saved["settings"], flags.settings(args)
-            fixed = FIXED + FIXED_FOR_LORA * args.use_lora
-            differences = [change(key, before[key], now[key]) for key in fixed if before[key] != now[key]]
+            fixed = FIXED + FIXED_FOR_LORA * args.use_lora + fixed
+            differences = [change(key, before.get(key), now[key]) for key in fixed if before.get(key) != now[key]]
             for key, value in identity.items():
                 if (old := saved["identity"][key]) != value:
                     moved = before[key] != now[key]
@@ -206,14 +208,10 @@ class Run:
     def record(self) -> None:
         """The settings, the versions and the scripts. Never the environment, which holds tokens."""
         storage.write_text(self.folder / "config.yaml", yaml.safe_dump(flags.settings(self.args), sort_keys=False))
-        sources = [*(SCRIPTS / f"{name}.py" for name in ("train_ddp", "data", "models", "evaluate"))]
-        sources += sorted([*SCRIPTS.glob("vlm_ddp/*.py"), *SCRIPTS.glob("vlm_ddp/templates/*")])
-        copy = self.folder / "scripts" / weights.digest(sources)[:8]
+        copy = self.folder / "scripts" / weights.digest(list(scripts_folder.sources().values()))[:8]
         if not copy.exists():
             with storage.drafted(copy) as draft:
-                for source in sources:
-                    (target := draft / source.relative_to(SCRIPTS)).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(source, target)
+                scripts_folder.copy(draft)
         entry = {
             "time": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
             "step": self.progress.step,
@@ -226,6 +224,10 @@ class Run:
             print(json.dumps(entry), file=file)
 
     def announce(self) -> None:
+        if self.args.config:
+            now = flags.settings(self.args)
+            listed = ", ".join(f"{key}={now[key]}" for key in flags.read_config(self.args.config) if now.get(key))
+            log.info(textwrap.fill(f"Settings: {listed}.", 120, subsequent_indent="  ", break_on_hyphens=False))
         if not self.saved:
             return
         log.info(f"Resuming {self.checkpoint} at step {self.progress.step}.")
@@ -240,6 +242,8 @@ class Run:
             words.append("--no-overwrite")
         if not any(word.partition("=")[0] == "--run-name" for word in words):
             words += ["--run-name", self.args.run_name]
+        if os.environ.get(scripts_folder.LAUNCHED):
+            return f"{scripts_folder.command('train')} {shlex.join(words)}"
         return ("torchrun ... " if launch.under_torchrun() else "python ") + shlex.join([sys.argv[0], *words])
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
@@ -26,7 +26,7 @@ BY_INPUT = {"o_proj", "out_proj", "down_proj", "fc2"}
 
 def check(config: Any, world_size: int, tensor_parallel: int) -> None:
     sizes = {"the number of ranks": world_size}
-    for name, value in config.text_config.to_dict().items():
+    for name, value in getattr(config, "text_config", config).to_dict().items():
         if name.endswith(("attention_heads", "key_value_heads", "intermediate_size", "ffn_dim")) and value:
             sizes[f"the language model's {name}"] = value
     for name, value in sizes.items():
@@ -34,17 +34,19 @@ def check(config: Any, world_size: int, tensor_parallel: int) -> None:
             raise UserError(f"--tensor-parallel {tensor_parallel} must divide {name}, which is {value}")
 
 
-def shard(model: Any, ranks: Ranks, across_data: bool) -> Any:
+def shard(model: Any, ranks: Ranks, parallel: str) -> Any:
     """Layer by layer: a layer is only mapped from its file until its turn, so no rank ever holds the whole model.
 
     A frozen vision tower stays whole. Cache hits skip it, and a sharded module must run on all ranks or on none.
     """
+    across_data = parallel != "ddp"
     shape = (1, ranks.data_ranks) if across_data else (ranks.data_ranks, 1)
     mesh = init_device_mesh(
         ranks.device.type, (*shape, ranks.tensor_parallel), mesh_dim_names=("copy", "shard", "split")
     )
     options: dict[str, Any] = {
         "mesh": mesh["shard"] if across_data else mesh["copy", "shard"],
+        "reshard_after_forward": False if parallel == "zero" else None,  # ZeRO keeps the weights whole through a pass
         "mp_policy": MixedPrecisionPolicy(
             param_dtype=ranks.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
         ),
@@ -64,7 +66,6 @@ def shard(model: Any, ranks: Ranks, across_data: bool) -> Any:
         whole = {parameter for name, parameter in model.net.named_parameters() if model.parts.of(name) in before_cut}
     model.place(ranks.device)
     fully_shard(model, ignored_params=whole, **options)  # the rest as one unit, which keeps tied weights tied
-    register_fsdp_forward_method(model, "answer")
     model.no_sync = partial(no_sync, model)
     return model
 

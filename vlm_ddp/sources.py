@@ -27,10 +27,11 @@ class Options:
     split_ratios: tuple[float, ...] | None = None
     split_by: str | None = None
     data_dir: str | None = None
+    parse: Any = None  # not a flag: a task's own row format
 
     @classmethod
     def of(cls, args: Namespace) -> "Options":
-        given: dict[str, Any] = {option.name: getattr(args, option.name) for option in dataclasses.fields(cls)}
+        given: dict[str, Any] = {option.name: getattr(args, option.name, None) for option in dataclasses.fields(cls)}
         pairs = (pair.partition("=") for pair in args.columns)
         given["columns"] = {role.strip().lower(): column for role, _, column in pairs}
         return cls(**given)
@@ -47,7 +48,7 @@ class Options:
             raise UserError(f"--columns: {unknown.pop()!r} is not one of {', '.join(formats.ROLES)}")
         root = os.path.abspath(self.image_root or folder)
         prompts = read_lines(self.prompts_file) if self.prompts_file else ()
-        return formats.Reading(root, self.columns, tuple(self.fields), prompts, sheet)
+        return formats.Reading(root, self.columns, tuple(self.fields), prompts, sheet, parse=self.parse)
 
 
 def read_lines(path: str) -> tuple[str, ...]:
@@ -64,6 +65,12 @@ def read_lines(path: str) -> tuple[str, ...]:
 def looks_local(name: str) -> bool:
     """A mistyped path should not be sent to the Hub as a dataset's name."""
     return Path(name).suffix.lower() in files.SUFFIXES or Path(name).parent.is_dir()
+
+
+def name_of(path: Path) -> str:
+    """receipts/train.csv is named after its folder."""
+    generic = path.is_file() and path.stem.lower() in (*SPLIT_NAMES, "val", "metadata")
+    return (path.resolve().parent if generic else path.resolve()).stem
 
 
 def split_files(path: Path) -> dict[str, list[Path]]:

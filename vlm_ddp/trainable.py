@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import peft
 from torch import nn
+from transformers.pytorch_utils import Conv1D  # GPT-2's linear layer
 
 from vlm_ddp.errors import UserError
 
@@ -55,7 +56,7 @@ def lora_config(net: nn.Module, parts: Parts, args: Namespace, unused: tuple[str
     frozen, unfrozen = choose(net, parts, args)
     owners = {name.rpartition(".")[0] for name in unfrozen if not name.startswith(unused)}
     whole = sorted(name for name in owners if not name.startswith(tuple(f"{owner}." for owner in owners)))
-    linear = [name for name, module in net.named_modules() if isinstance(module, nn.Linear)]
+    linear = [name for name, module in net.named_modules() if isinstance(module, nn.Linear | Conv1D)]
     # The output layer is large and often tied, so it gets an adapter only when it is named.
     layers = [name for name in linear if name != "lm_head" or name in args.lora_targets]
     targets = [
@@ -83,4 +84,4 @@ def summary(net: nn.Module, parts: Parts) -> str:
         count = parameter.numel() * (2 if hasattr(parameter, "quant_state") else 1)  # two 4-bit values to a byte
         total[parts.of(name)] += count
         trained[parts.of(name)] += count * parameter.requires_grad
-    return ", ".join(f"{part} {trained[part]:,} of {total[part]:,}" for part in parts._fields)
+    return ", ".join(f"{part} {trained[part]:,} of {total[part]:,}" for part in parts._fields if total[part])

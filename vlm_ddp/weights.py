@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import xxhash
+from safetensors.torch import save_file
 
 from vlm_ddp import microsoft_layout, storage
 from vlm_ddp.console import log, size
@@ -16,6 +17,7 @@ from vlm_ddp.errors import UserError, first_line
 
 FORMAT = 1
 INFO = "vlm_ddp.json"  # in every checkpoint: the format version, the prompt and the base model
+HEAD = "task_head"  # a task's own output layer: its name in the model, and that of its file in a checkpoint
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
@@ -27,7 +29,7 @@ class Stored:
     folder: Path  # in the native layout
     base: "Stored | None" = None  # if this is an adapter
     info: dict[str, Any] = field(default_factory=dict)
-    converted: bool = False
+    converted: bool = False  # `folder` was made in the cache, and can be made again from `name`
 
     @property
     def root(self) -> "Stored":
@@ -41,6 +43,9 @@ class Stored:
     @property
     def public_name(self) -> str:
         return Path(self.name).name if Path(self.name).is_absolute() else self.name
+
+    def continued_in(self, checkpoint: Path, adapter: bool) -> "Stored":
+        return Stored(str(checkpoint), checkpoint, self.root if adapter else None, read_info(checkpoint))
 
     def config(self) -> Any:
         from transformers import AutoConfig
@@ -71,8 +76,17 @@ class Stored:
         return digest([file for part in filter(None, (self, self.base)) for file in weight_files(part.folder)])
 
 
+def find_processor(name: str) -> Any:
+    """`--processor`: a folder or Hub id that needs to hold no model."""
+    return Stored(name, Path(name) if Path(name).is_dir() else fetch(name, SMALL_FILES)).processor()
+
+
 def locate(name: str) -> Stored:
     """Everything but the weights. A run's folder stands for its newest checkpoint."""
+    if name.startswith("random:"):
+        from vlm_ddp import geometries
+
+        return Stored(name, geometries.small(name.removeprefix("random:")), converted=True)
     if Path(name).is_dir():
         from vlm_ddp.checkpoints import newest
 
@@ -127,7 +141,8 @@ def fetch_weights(repo: str) -> None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*model*.bin"))
+    files = [file for file in folder.glob("*.safetensors") if not file.name.startswith("task_")]
+    return sorted(files) or sorted(folder.glob("*model*.bin"))
 
 
 def digest(paths: list[Path]) -> str:
@@ -153,13 +168,16 @@ def read_info(folder: Path) -> dict[str, Any]:
     return info
 
 
-def load(stored: Stored, dtype: torch.dtype | str = "auto", **options: Any) -> Any:
+def load(
+    stored: Stored, dtype: torch.dtype | str = "auto", kind: Any = None, optional: tuple[str, ...] = (), **options: Any
+) -> Any:
     """The `transformers` model. In the stored precision its tensors are only mapped from the files, not copied."""
     from safetensors import SafetensorError
-    from transformers import AutoModelForImageTextToText
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+    sees = "vision_config" in read_json(stored.folder / "config.json")
     try:
-        net, report = AutoModelForImageTextToText.from_pretrained(
+        net, report = (kind or (AutoModelForImageTextToText if sees else AutoModelForCausalLM)).from_pretrained(
             stored.folder,
             dtype=dtype,
             trust_remote_code=False,
@@ -169,7 +187,8 @@ def load(stored: Stored, dtype: torch.dtype | str = "auto", **options: Any) -> A
         )
     except (OSError, SafetensorError) as error:
         raise UserError(f"can't load the weights of {stored.name}: {first_line(error)}") from None
-    refuse_missing(stored.name, [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
+    missing = [name for name in report["missing_keys"] if not name.startswith(optional)]
+    refuse_missing(stored.name, [*missing, *(key for key, *_ in report["mismatched_keys"])])
     return net
 
 
@@ -178,8 +197,22 @@ def save(net: Any, tensors: dict[str, torch.Tensor], folder: Path, dtype: torch.
     net.generation_config = greedy_decoding(net)
     net.save_pretrained(folder, state_dict=tensors)
     config = copy.deepcopy(net.config)
-    config.dtype = config.text_config.dtype = config.vision_config.dtype = dtype
+    for part in configs(config):
+        part.dtype = dtype
     config.save_pretrained(folder)
+
+
+def configs(config: Any) -> list[Any]:
+    """A model's config, and those of its towers."""
+    return [config, *(getattr(config, name) for name in config.sub_configs)]
+
+
+def save_head(tensors: dict[str, torch.Tensor], folder: Path) -> dict[str, torch.Tensor]:
+    """Returns the other tensors. No `transformers` class knows the head, so it gets a file of its own."""
+    head = {name.removeprefix(f"{HEAD}."): tensor for name, tensor in tensors.items() if name.startswith(f"{HEAD}.")}
+    if head:
+        save_file(head, folder / f"{HEAD}.safetensors")
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(f"{HEAD}.")}
 
 
 def greedy_decoding(net: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Models of the real classes with random weights, made without a download: real sizes to time, tiny ones to test."""
+"""Models of the real classes with random weights, made without a download: real sizes to time, and tiny ones."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,12 +8,15 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from vlm_ddp import demo, shapes, storage
+from vlm_ddp.errors import UserError
 
-def turns(user: str, assistant: str, image: str, prompt: str) -> str:
+
+def turns(user: str, assistant: str, image: str, prompt: str, video: str = "") -> str:
     """A chat template. In `user` and `assistant`, {} stands for the content; a system turn looks like a user's."""
     content = (
         "{% if m.content is string %}{{ m.content }}{% else %}{% for c in m.content %}"
-        f"{{{{ c.text if c.type == 'text' else {image!r} }}}}"
+        f"{{{{ c.text if c.type == 'text' else {image!r} if c.type == 'image' else {video!r} }}}}"
         "{% endfor %}{% endif %}"
     )
 
@@ -86,6 +89,21 @@ def smolvlm(corpus: Iterable[str], tiny: bool) -> tuple[Any, Any]:
     return config, processor
 
 
+def smolvlm2(corpus: Iterable[str], tiny: bool) -> tuple[Any, Any]:
+    """The same layers, with a processor that takes clips."""
+    first, older = smolvlm(corpus, tiny)
+    sizes = {name: getattr(older.image_processor, name) for name in ("size", "max_image_size")}
+    processor = hf.SmolVLMProcessor(
+        hf.SmolVLMImageProcessor(**sizes),
+        older.tokenizer,
+        hf.SmolVLMVideoProcessor(**dict.fromkeys(sizes, sizes["max_image_size"])),
+        image_seq_len=older.image_seq_len,
+        chat_template=older.chat_template,
+    )
+    shared = {name: getattr(first, name) for name in ("scale_factor", "image_token_id", "pad_token_id")}
+    return hf.SmolVLMConfig(vision_config=vit(tiny), text_config=first.text_config, **shared), processor
+
+
 def llava(corpus: Iterable[str], tiny: bool) -> tuple[Any, Any]:
     """As in LLaVA-1.5, the template has no end-of-turn token and the tokenizer adds the first token."""
     words, vision = tokenizer(corpus, ["<image>"], "<s> $A", extra_special_tokens={"image_token": "<image>"}), vit(tiny)
@@ -110,11 +128,12 @@ def qwen2_vl(corpus: Iterable[str], tiny: bool) -> tuple[Any, Any]:
     words = tokenizer(corpus, specials, eos_token="<|im_end|>")
     start, end, image, video = words.convert_tokens_to_ids(specials[2:])
     user, assistant = (f"<|im_start|>{role}\n{{}}<|im_end|>\n" for role in ("user", "assistant"))
+    areas, seen = {"shortest_edge": 28 * 28, "longest_edge": 12 * 28 * 28}, "<|vision_start|><|{}_pad|><|vision_end|>"
     processor = hf.Qwen2VLProcessor(
-        hf.Qwen2VLImageProcessor(size={"shortest_edge": 28 * 28, "longest_edge": 12 * 28 * 28}),
+        hf.Qwen2VLImageProcessor(size=dict(areas)),
         words,
-        hf.Qwen2VLVideoProcessor(),
-        chat_template=turns(user, assistant, "<|vision_start|><|image_pad|><|vision_end|>", "<|im_start|>assistant\n"),
+        hf.Qwen2VLVideoProcessor(size=dict(areas)),
+        chat_template=turns(user, assistant, seen.format("image"), "<|im_start|>assistant\n", seen.format("video")),
     )
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
     config = hf.Qwen2VLConfig(
@@ -129,11 +148,11 @@ def qwen2_vl(corpus: Iterable[str], tiny: bool) -> tuple[Any, Any]:
     return config, processor
 
 
-def florence2(corpus: Iterable[str], tiny: bool) -> tuple[Any, Any]:
-    """Florence-2-base, with its dropout and drop path of 0.1."""
-    places = [f"<loc_{n}>" for n in range(10 if tiny else 1000)]
+def florence2(corpus: Iterable[str], tiny: bool, grown: bool = False) -> tuple[Any, Any]:
+    """Florence-2-base, with its dropout and drop path of 0.1. Tiny but `grown`, it is large enough to learn shapes."""
+    places = [f"<loc_{n}>" for n in range(10 if tiny and not grown else 1000)]
     words = tokenizer(corpus, [*places, "<image>"], "<s> $A </s>", extra_special_tokens={"image_token": "<image>"})
-    side, width, depth, heads = (64, 32, 2, 4) if tiny else (768, 768, 6, 12)
+    side, width, depth, heads = (128, 128, 2, 4) if grown else (64, 32, 2, 4) if tiny else (768, 768, 6, 12)
     pictures = hf.CLIPImageProcessor(
         size={"height": side, "width": side},
         do_center_crop=False,
@@ -146,7 +165,7 @@ def florence2(corpus: Iterable[str], tiny: bool) -> tuple[Any, Any]:
         "vocab_size": len(words) if tiny else 51328,
         "d_model": width,
         "max_position_embeddings": 256 if tiny else 1024,
-        "init_std": 0.1 if tiny else 0.02,
+        "init_std": 0.1 if tiny and not grown else 0.02,
         **dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), 0.1),
     }
     for half in ("encoder", "decoder"):
@@ -158,18 +177,31 @@ def florence2(corpus: Iterable[str], tiny: bool) -> tuple[Any, Any]:
     vision: dict[str, Any] = {"projection_dim": width}
     if tiny:
         vision |= {"embed_dim": [8, 8, 16, 16], "depths": [1] * 4, "num_heads": [2] * 4, "num_groups": [2] * 4}
-        vision |= {"window_size": 4, "mlp_ratio": 2.0}
+        vision |= {"window_size": 4, "mlp_ratio": 2.0} | ({"embed_dim": [16, 32, 64, 128]} if grown else {})
     config = hf.Florence2Config(text_config=text, vision_config=vision, image_token_id=words.image_token_id)
     return config, hf.Florence2Processor(pictures, words)
 
 
-BUILDERS = {"smolvlm": smolvlm, "llava": llava, "qwen2_vl": qwen2_vl, "florence2": florence2}
+BUILDERS: dict[str, Any] = {builder.__name__: builder for builder in (florence2, smolvlm, smolvlm2, llava, qwen2_vl)}
 
 
-def write(family: str, folder: Path, corpus: Iterable[str], tiny: bool = False) -> Path:
-    config, processor = BUILDERS[family](corpus, tiny)
+def write(family: str, folder: Path, corpus: Iterable[str], tiny: bool = False, **options: bool) -> Path:
+    config, processor = BUILDERS[family](corpus, tiny, **options)
     torch.manual_seed(0)
     net = hf.AutoModelForImageTextToText.from_config(config)
     net.to(torch.float32 if tiny else torch.bfloat16).save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
+
+
+def small(family: str) -> Path:
+    """`--model random:FAMILY`. Its tokenizer knows the words of the drawn datasets."""
+    if family not in BUILDERS:
+        raise UserError(f"there is no model random:{family}, only {', '.join(BUILDERS)}")
+    words = [*shapes.COLOURS, *shapes.SHAPES, *shapes.CORNERS, *shapes.WORDS, *demo.CITIES.split()]
+    corpus = ["What does the image describe? What is the text in the image? A in the corner."]
+    corpus += ["Locate the objects with category name in the image. What colour is the shape?"]
+    corpus += [lead + word for word in words for lead in ("", " ")]
+    options = {"grown": True} if family == "florence2" else {}
+    key = repr((family, corpus)).encode() + Path(__file__).read_bytes()
+    return storage.cached_folder("new_models", key, lambda folder: write(family, folder, corpus, tiny=True, **options))

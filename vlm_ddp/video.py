@@ -1,0 +1,134 @@
+"""Clips: a video file or a list of frames, of which a few evenly spaced frames are decoded."""
+
+import bisect
+import hashlib
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+from PIL import Image
+
+from vlm_ddp import extras
+from vlm_ddp.errors import BadRow, first_line
+from vlm_ddp.images import MAX_PIXELS, Picture
+
+SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg")
+CONTAINERS = "mov,matroska,avi,mpeg,mpegts,gif"  # no playlists: they would open other files and URLs
+DEFAULT_FRAMES = 8
+
+
+@dataclass
+class Frames:
+    images: list[Image.Image]
+    seconds: list[float]  # at which each is shown
+    duration: float
+
+
+@dataclass(frozen=True, slots=True)
+class Clip:
+    """A clip that has not been decoded. It stands wherever a `Picture` can."""
+
+    files: tuple[Picture, ...]  # its frames, a second apart; or, if `encoded`, one video file
+    encoded: bool = False
+
+    def __str__(self) -> str:
+        return (self.path or "the embedded clip") + ("" if self.encoded else f" and {len(self.files) - 1} more frames")
+
+    @property
+    def path(self) -> str:
+        return self.files[0].path
+
+    @property
+    def data(self) -> bytes | None:
+        return self.files[0].data
+
+    def identity(self) -> str:
+        return "clip\0" + "\0".join(file.identity() for file in self.files)
+
+    def digest(self) -> str:
+        if not self.encoded:
+            return xxhash.xxh3_128_hexdigest("".join(file.digest() for file in self.files).encode())
+        with self.stream() as stream:
+            return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
+
+    @contextmanager
+    def stream(self) -> Iterator[BinaryIO]:
+        try:
+            with io.BytesIO(self.data) if self.data else open(self.path, "rb") as stream:
+                yield stream
+        except OSError as error:
+            raise BadRow(f"can't read {self}: {error.strerror}") from None
+
+    def sample(self, count: int) -> Frames:
+        """The first frame, the last, and evenly spaced ones between; all of them if there are no more than `count`."""
+        if not self.encoded:
+            chosen = evenly(len(self.files), count)
+            images = [self.files[n].open() for n in chosen]
+            frames = Frames(images, list(map(float, chosen)), len(self.files))
+        else:
+            av = extras.require("av")
+            options = {"format_whitelist": CONTAINERS}
+            with self.stream() as stream:
+                try:
+                    with av.open(stream, "r", container_options=options) as container:
+                        frames = decode(container, count)
+                except av.FFmpegError as error:
+                    raise BadRow(f"{self} is damaged or not a video: {error.strerror or first_line(error)}") from None
+                except BadRow as error:
+                    raise BadRow(f"{self} {error}") from None
+        size = frames.images[0].size
+        frames.images = [image if image.size == size else image.resize(size) for image in frames.images]
+        return frames
+
+    def check(self) -> None:
+        """Of a video file this decodes the first and the last frame, which finds one that is cut off."""
+        if self.encoded:
+            self.sample(2)
+        for file in () if self.encoded else self.files:
+            file.check()
+
+    def open(self) -> Image.Image:
+        """Four frames side by side, for reports."""
+        return Image.fromarray(np.hstack([np.asarray(image) for image in self.sample(4).images]))
+
+
+def evenly(total: int, count: int) -> list[int]:
+    return np.linspace(0, total - 1, min(count, total)).round().astype(int).tolist()
+
+
+def decode(container: Any, count: int) -> Frames:
+    """List the packets, which decodes nothing. Then each chosen frame costs the way from the key frame before it."""
+    if not container.streams.video:
+        raise BadRow("has no picture")
+    track = container.streams.video[0]
+    if track.width * track.height > MAX_PIXELS:
+        raise BadRow(f"is over the limit of {MAX_PIXELS:,} pixels; scale it down")
+    packets = [(p.pts, p.is_keyframe, p.is_discard) for p in container.demux(track) if p.size]
+    if len(packets) < track.frames and container.format.name != "avi":  # which counts dropped frames too
+        raise BadRow(f"is cut off: it has {len(packets):,} of its {track.frames:,} frames")
+    if not packets or any(time is None for time, _, _ in packets):
+        raise BadRow("has no frames with times; convert it to MP4")
+    times = sorted(time for time, _, hidden in packets if not hidden)
+    keys = sorted(time for time, is_key, _ in packets if is_key) or times[:1]
+    chosen = [times[n] for n in evenly(len(times), count)]
+    seconds = [float((time - times[0]) * track.time_base) for time in chosen]
+    length = float((times[-1] - times[0]) * track.time_base) + 1 / float(track.average_rate or 25)
+    return Frames(list(frames_at(container, chosen, keys)), seconds, length)
+
+
+def frames_at(container: Any, times: Sequence[int], keys: Sequence[int]) -> Iterator[Image.Image]:
+    track, decoding, reached = container.streams.video[0], iter(()), None
+    for time in times:
+        key = keys[max(bisect.bisect_right(keys, time) - 1, 0)]
+        if reached is None or key > reached:
+            container.seek(key, stream=track)
+            decoding = container.decode(track)
+        frame: Any = next((frame for frame in decoding if frame.pts >= time), None)  # type: ignore[var-annotated]
+        if frame is None:
+            raise BadRow("is damaged: some frames can't be decoded")
+        reached = frame.pts
+        yield frame.to_image().rotate(frame.rotation, expand=True)  # phones record sideways, and note the turn
