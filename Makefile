@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := sed 's/>=/==/; s/,.*//'
 
-.PHONY: demo test lint test-slow test-cuda
+.PHONY: demo test lint test-wheel test-lowest test-slow test-cuda
 
 demo: .venv/installed
 	$(BIN)/python train_ddp.py --dataset demo --model HuggingFaceTB/SmolVLM-256M-Instruct --use-lora \
@@ -14,6 +15,14 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test-wheel: .venv/installed-dev .venv-lowest/installed
+	$(BIN)/pytest -q -m wheel
+
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pip install -q $$(grep -E '^(qlora|video|tensorboard) =' pyproject.toml | cut -d'"' -f2 | $(LOWEST)) \
+		$$($(LOWEST) requirements.txt) pytest pytest-xdist psutil hypothesis scipy
+	.venv-lowest/bin/pytest -q -n 2
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -q -s -m slow
@@ -28,4 +37,9 @@ test-cuda: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed pyproject.toml
 	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+.venv-lowest/installed: requirements.txt
+	test -x .venv-lowest/bin/python || $(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/pip install -q $$($(LOWEST) requirements.txt) evaluate
 	touch $@

@@ -328,7 +328,10 @@ def family(config: Any) -> type[VisionLanguageModel]:
 def load_prompter(stored: weights.Stored, args: Namespace) -> Prompter:
     """The processor, set to the prompt and image size of the flags, or else to those that the checkpoint remembers."""
     config = stored.config()
-    kind, processor = family(config), weights.find_processor(args.processor) if args.processor else stored.processor()
+    kind, processor = (
+        family(config),
+        weights.find_processor(args.processor, config) if args.processor else stored.processor(),
+    )
     kind.set_resolution(processor, config, args)
     settings = {name: value for name in REMEMBERED if (value := getattr(args, name) or stored.info.get(name))}
     return kind.prompter(processor, config, settings)

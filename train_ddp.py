@@ -298,17 +298,15 @@ def validate_and_log(job: Job, state: State) -> None:
     """Complete this step's row of metrics. If a stop comes first, the row is saved, and the resume starts here."""
     args, progress, model = job.run.args, job.run.progress, state.model
     assert progress.row is not None
-    generate = args.val_metrics == "all"
-    predictions: dict[str, list[dict[str, Any]]] = {}
+    scores: dict[str, evaluate.Scores] = {}
     with state.meter.paused():
         for name, examples in job.val_sets.items() if job.run.validates else ():
-            state.journal.bar.set_postfix_str(f"validating on {name}")
-            collator = job.task.collator(examples, model, args.eval_batch_size, generate=generate)
-            scores = evaluate.score(job.task, model, collator, state.ranks, again=progress.step < job.run.total_steps)
-            progress.scores |= {f"{name}_val_{key}": value for key, value in scores.metrics().items()}
-            predictions |= {name: scores.predictions} if generate else {}
-            log.info(f"step {progress.step}, {name}: {scores.describe()}")
-        state.journal.write(progress.row | progress.scores, predictions)
+            state.journal.validating(name)
+            collator = job.task.collator(examples, model, args.eval_batch_size, generate=args.val_metrics == "all")
+            again = progress.step < job.run.total_steps
+            scores[name] = evaluate.score(job.task, model, collator, state.ranks, again)
+            progress.scores |= {f"{name}_val_{key}": value for key, value in scores[name].metrics().items()}
+        state.journal.write(progress.row | progress.scores, scores)
     progress.row = None
     if job.run.at_milestone:
         save(job, state)

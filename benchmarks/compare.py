@@ -45,11 +45,13 @@ def python_for(peer: str, environments: Path) -> str:
     return str(python)
 
 
-def timed(command: list[Any], folder: Path) -> dict[str, Any]:
-    """Wall time and peak main memory of a process that starts with empty caches."""
+def timed(command: list[Any], folder: Path, cache: Path | None = None) -> dict[str, Any]:
+    """Wall time and peak main memory of a process that starts with empty caches, or with this one."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    caches = {name: str(folder / "cache") for name in ("VLM_DDP_CACHE", "HF_DATASETS_CACHE", "MODELSCOPE_CACHE")}
+    caches = {
+        name: str(cache or folder / "cache") for name in ("VLM_DDP_CACHE", "HF_DATASETS_CACHE", "MODELSCOPE_CACHE")
+    }
     one_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
     os.sync()  # the last run's checkpoints are not this run's to write
     with (folder / "log").open("w") as log:

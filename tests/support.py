@@ -28,6 +28,7 @@ import evaluate
 import train_ddp
 from vlm_ddp import flags, launch, weights
 from vlm_ddp.example import IMAGE
+from vlm_ddp.video import Clip
 
 ROOT = Path(__file__).resolve().parents[1]
 FAMILIES = ["florence2", "smolvlm", "llava", "qwen2_vl"]
@@ -76,6 +77,11 @@ def argv(model, dataset, output, *more):
     words += ["--precision", "fp32", "--report-to", "none", "--nproc", 1]
     words += ["--epochs", 2, "--batch-size", 4, "--lr", 1e-3]
     return [str(word) for word in (*words, "--log-steps", 1, "--max-new-tokens", 4, *more)]
+
+
+def without(words, *flags):
+    """Those flags and their values are left out."""
+    return [word for before, word in zip(["", *words], words, strict=False) if not {before, word} & set(flags)]
 
 
 NO_DROPOUT = ("--dropout", 0, "--lora-dropout", 0)
@@ -194,8 +200,9 @@ def gradients(net):
     }
 
 
-def plain_inputs(processor, example, answered=True):
+def plain_inputs(processor, example, answered=True, frames=8):
     """One example through the processor alone, with labels on each answer and its end token."""
+    clips = [media.sample(frames) for media in example.images if isinstance(media, Clip)]
     images, tokenizer = [picture.open() for picture in example.images] or None, processor.tokenizer
     if not processor.chat_template:
         inputs = processor(text="<VQA>" + example.question, images=images, return_tensors="pt")
@@ -204,13 +211,19 @@ def plain_inputs(processor, example, answered=True):
         )
 
     def encode(text):
+        if clips:
+            notes = [
+                {"total_num_frames": 99, "fps": 1, "frames_indices": c.seconds, "duration": c.duration} for c in clips
+            ]
+            videos = {"videos": [clip.images for clip in clips], "video_metadata": notes, "do_sample_frames": False}
+            return processor(text=[text], **videos, return_tensors="pt")
         return processor(
             text=[text], images=images and images[: text.count(processor.image_token)], return_tensors="pt"
         )
 
     def message(role, text):
         parts = [
-            [{"type": "image"}] * bool(n) + [{"type": "text", "text": t}] * bool(t)
+            [{"type": "video" if clips else "image"}] * bool(n) + [{"type": "text", "text": t}] * bool(t)
             for n, t in enumerate(text.split(IMAGE))
         ]
         return {"role": role, "content": [part for pair in parts for part in pair]}

@@ -10,7 +10,7 @@ from support import FAMILIES, MAIN_FAMILIES, metrics, read_rows, run, script, tr
 
 import evaluate
 from vlm_ddp import documents
-from vlm_ddp.prompts import ChatPrompter
+from vlm_ddp.chat_prompts import ChatPrompter
 
 
 @pytest.mark.parametrize(

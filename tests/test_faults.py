@@ -10,7 +10,7 @@ import time
 from contextlib import contextmanager, suppress
 
 import pytest
-from support import ROOT, argv, assert_same_weights, finish, metrics, start, train
+from support import ROOT, argv, assert_same_weights, finish, metrics, start, train, without
 
 from vlm_ddp import checkpoints, launch
 
@@ -83,7 +83,7 @@ def test_a_link_cut_between_two_hosts_gives_a_clear_failure_and_then_an_exact_re
     more = ("--use-lora", "--global-batch-size", 4, "--epochs", 30, "--timeout-minutes", 0.2, "--val-metrics", "loss")
     whole = train(tiny("florence2"), docs, tmp_path / "whole", *more, ranks=2)
     words = argv(tiny("florence2"), docs, folder := tmp_path / "run", *more)
-    del words[(at := words.index("--nproc")) : at + 2]
+    words = without(words, "--nproc")
 
     @contextmanager
     def launched():

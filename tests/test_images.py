@@ -97,7 +97,7 @@ def test_a_document_of_several_pages_needs_its_page_named(tmp_path, kind):
     with pytest.raises(BadRow, match="the last page is 2"):
         pages[3].open()
     (tmp_path / f"a.{kind}").write_bytes(pages[1].data)
-    asked = documents.ask(tmp_path, ["Who?"])
+    asked = documents.ask(tmp_path, {"question": "Who?"})
     assert [asked.example(n).images[0].page for n in range(len(asked))] == [1, 2]
 
 

@@ -18,6 +18,7 @@ from support import (
     saved_weights,
     script,
     train,
+    without,
     write_rows,
 )
 
@@ -93,8 +94,7 @@ def test_spawned_ranks_with_workers_match_one_process_and_two_runs_share_a_machi
 
 def test_torchrun_matches_one_process(tiny, docs, tmp_path, alone):
     words = argv(tiny("florence2"), docs, tmp_path / "run", *SAME)
-    for flag in ("--run-name", "--nproc"):
-        del words[(at := words.index(flag)) : at + 2]
+    words = without(words, "--run-name", "--nproc")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
     subprocess.run(
         [*torchrun, "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", ROOT / "train_ddp.py", *words],

@@ -8,11 +8,21 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support import NO_DROPOUT, assert_same_metrics, assert_same_weights, metrics, read_rows, run, saved_weights, train
+from support import (
+    NO_DROPOUT,
+    ROOT,
+    assert_same_metrics,
+    assert_same_weights,
+    metrics,
+    read_rows,
+    run,
+    saved_weights,
+    train,
+)
 
 import data
 import evaluate
-from vlm_ddp import checkpoints, runs, storage
+from vlm_ddp import checkpoints, storage
 from vlm_ddp.progress import Progress
 
 EVERY_STEP = ("--save-steps", 1, "--keep-checkpoints", 9, "--global-batch-size", 4)
@@ -232,7 +242,7 @@ def test_a_run_records_settings_versions_and_scripts_but_no_token_pickle_or_froz
     folder = train(tiny("smolvlm"), docs, tmp_path / "run", "--use-lora", "--epochs", 1)
     assert not any(b"hf_secret_value" in file.read_bytes() for file in folder.rglob("*") if file.is_file())
     (start,) = read_rows(folder / "starts.jsonl")
-    assert (folder / start["scripts"] / "train_ddp.py").read_text() == (runs.SCRIPTS / "train_ddp.py").read_text()
+    assert (folder / start["scripts"] / "train_ddp.py").read_text() == (ROOT / "train_ddp.py").read_text()
     assert "torch" in start["versions"] and yaml.safe_load((folder / "config.yaml").read_text())["use_lora"] is True
     assert {file.suffix for file in (folder / "epoch_1").rglob("*.*")} <= {".json", ".safetensors", ".md", ".jinja"}
     assert all(".lora_" in name for name in saved_weights(folder / "epoch_1"))

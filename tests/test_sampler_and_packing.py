@@ -17,7 +17,9 @@ GROUPS = st.lists(st.integers(0, 12), min_size=1, max_size=60)
 def examples(groups, streams=0, quotas=(None,)):
     index = np.zeros(len(groups), ENTRY)
     index["group"], index["images"], index["stream"] = groups, 1, streams
-    return Examples([], index, quotas)
+    made = Examples([], index)
+    made.quotas = list(quotas)
+    return made
 
 
 def steps(dataset, global_batch, ranks, per_image=4, seed=0, epoch=0, offset=0):

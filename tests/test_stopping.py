@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 import torch
-from support import FORKS, argv, assert_same_weights, metrics, read_rows, saved_weights, script, train
+from support import FORKS, argv, assert_same_weights, metrics, read_rows, saved_weights, script, train, without
 
 import models
 import train_ddp
@@ -25,8 +25,7 @@ def running(tiny, docs, output, *more, named=True):
     """Two ranks with a loader worker each, in an epoch that is too long to end."""
     (mixture := output.parent / "long.yaml").write_text(f"sources: [{{dataset: {docs}, size: 100000}}]")
     words = argv(tiny("smolvlm"), mixture, output, "--nproc", 2, "--num-workers", 1, "--no-validation", *more)
-    if not named:
-        del words[(at := words.index("--run-name")) : at + 2]
+    words = words if named else without(words, "--run-name")
     process, family = script("train_ddp.py", *words, start_new_session=True), []
     try:
         deadline = time.time() + 120

@@ -163,7 +163,7 @@ def test_without_a_key_wandb_logs_offline_as_one_run_and_gets_no_dataset_text_un
         (("--tensor-parallel", 2), "must divide the number of ranks"),
         (("--tensor-parallel", 4, "--nproc", 4), "num_key_value_heads, which is 2"),
         (("--qlora", "--parallel", "fsdp"), "can't be sharded"),
-        (("--tensor-parallel", 2, "--parallel", "zero"), "use --parallel fsdp"),
+        (("--image-size", 64, "--max-pixels", 99), "pass one"),
     ],
     ids=str,
 )

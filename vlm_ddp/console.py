@@ -32,7 +32,8 @@ def setup(speaks: bool = True, file: Path | None = None) -> None:
     for handler in log.handlers:
         handler.close()
     log.handlers = [AboveTheBar() if speaks else logging.NullHandler()]
-    log.setLevel(logging.INFO)
+    log.handlers[0].setLevel(logging.INFO)
+    log.setLevel(logging.DEBUG)  # such lines go to the file alone
     log.propagate = False
     if speaks and file:
         log.addHandler(logging.FileHandler(file, encoding="utf-8"))

@@ -1,4 +1,4 @@
-"""Every flag of `train_ddp.py` and `evaluate.py`, and `--config`. Nothing heavy is imported here."""
+"""The flags of every command, and `--config`. A task may add its own. Nothing heavy is imported here."""
 
 import argparse
 import json
@@ -28,11 +28,12 @@ class Help(argparse.RawDescriptionHelpFormatter):
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, description: str | None) -> None:
-        super().__init__(usage="%(prog)s [flags]", description=description, formatter_class=Help, allow_abbrev=False)
-        self.add_argument(
-            "--config", metavar="FILE", help="YAML or JSON with any of these flags, or a recipe; the command line wins"
-        )
+    def __init__(self, description: str | None, config: bool = True) -> None:
+        usage = "%(prog)s [flags]" if config else None
+        super().__init__(usage=usage, description=description, formatter_class=Help, allow_abbrev=False)
+        self.set_defaults(config=None)
+        if config:
+            self.add_argument("--config", metavar="FILE", help="YAML or JSON with flags, or a recipe; typed flags win")
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")
@@ -299,7 +300,7 @@ def parse_evaluate(argv: Sequence[str] | None = None, description: str | None = 
 
 
 def export_parser(description: str | None = None) -> Parser:
-    parser = Parser(description)
+    parser = Parser(description, config=False)
     add = parser.add_argument
     add("checkpoint", help="a checkpoint, a run's folder, or an adapter on the Hub")
     add("--output", required=True, metavar="DIR", help="a new folder")
@@ -316,7 +317,7 @@ def add_layout(add: Callable[..., Any]) -> None:
 
 
 def tokenize_parser(description: str | None = None) -> Parser:
-    parser = Parser(description)
+    parser = Parser(description, config=False)
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help="rows with a video and a caption, in any format that training reads")
     add("--output", required=True, metavar="DIR", help="for the tokens and their tokenizer")

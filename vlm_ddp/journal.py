@@ -1,7 +1,9 @@
 """What a run tells its user: the bar, the rows of metrics, the report and the closing words."""
 
 import json
+import logging
 import shlex
+import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ from vlm_ddp.errors import EXIT_STOPPED, UserError
 from vlm_ddp.index import Examples
 from vlm_ddp.stopping import Stop
 from vlm_ddp.trackers import Table, Trackers
+
+SCORE_LINES = 10
 
 
 class Journal:
@@ -31,13 +35,32 @@ class Journal:
             disable=not first,
             dynamic_ncols=True,
             leave=False,
+            mininterval=0.1 if sys.stderr.isatty() else 60,  # in a file, every update stays
         )
+        self.lines_shown = 0
 
-    def write(self, row: dict[str, Any], predictions: dict[str, Table]) -> None:
+    def validating(self, name: str) -> None:
+        self.bar.set_postfix_str(f"validating on {name}", refresh=sys.stderr.isatty())
+
+    def show(self, scores: dict[str, Any]) -> None:
+        """However long the run, the terminal gets about a dozen of these lines. The log gets them all."""
+        step, total = self.run.progress.step, self.run.total_steps
+        shown = step >= total or self.lines_shown <= SCORE_LINES * step / total
+        if shown:
+            self.lines_shown = max(self.lines_shown, SCORE_LINES * step // total) + len(scores)
+        for name, own in scores.items():
+            log.log(logging.INFO if shown else logging.DEBUG, f"step {step}, {name}: {own.describe()}")
+
+    def write(self, row: dict[str, Any], scores: dict[str, Any]) -> None:
+        """`scores` has the `evaluate.Scores` of each validation set, if this step was validated."""
+        if scores:
+            self.show(scores)
         if self.trackers:
+            predictions = {name: own.predictions for name, own in scores.items() if own.predictions}
             self.trackers.write(row, predictions)
             report.keep_predictions(self.run.folder, row["step"], predictions)
-        self.bar.set_postfix_str(f"epoch {row['epoch']:.2f}, loss {row['train_loss']:.3f}" if row["step"] else "")
+        latest = f"epoch {row['epoch']:.2f}, loss {row['train_loss']:.3f}" if row["step"] else ""
+        self.bar.set_postfix_str(latest, refresh=sys.stderr.isatty())
 
     def close(self) -> None:
         self.bar.close()

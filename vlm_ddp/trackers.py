@@ -47,7 +47,7 @@ class Wandb:
     def write(self, row: dict[str, Any], tables: dict[str, Table]) -> None:
         columns = ["question", "answers", "prediction", "anls"]
         for name, table in tables.items():
-            cells = [[str(line[column]) for column in columns] for line in table]
+            cells = [[str(line.get(column)) for column in columns] for line in table]
             row = row | {f"{name}_predictions": self.wandb.Table(columns=[*columns], data=cells)}
         self.run.log(row)
 

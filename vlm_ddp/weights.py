@@ -76,9 +76,12 @@ class Stored:
         return digest([file for part in filter(None, (self, self.base)) for file in weight_files(part.folder)])
 
 
-def find_processor(name: str) -> Any:
+def find_processor(name: str, config: Any) -> Any:
     """`--processor`: a folder or Hub id that needs to hold no model."""
-    return Stored(name, Path(name) if Path(name).is_dir() else fetch(name, SMALL_FILES)).processor()
+    processor = Stored(name, Path(name) if Path(name).is_dir() else fetch(name, SMALL_FILES)).processor()
+    if getattr(processor, "image_token_id", None) != config.image_token_id:
+        raise UserError(f"--processor {name} doesn't fit this model, whose image token is {config.image_token_id}")
+    return processor
 
 
 def locate(name: str) -> Stored:

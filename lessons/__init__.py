@@ -1,0 +1,1 @@
+"""Each lesson makes one common mistake, and prints the wrong number beside the right one. See docs/lessons.md."""

@@ -1,0 +1,73 @@
+"""Small clips, token rows and towers for the tests of tasks."""
+
+import av
+import numpy as np
+import torch
+import transformers as hf
+from PIL import Image
+from support import CORPUS, noise, write_rows
+
+from vlm_ddp import geometries, shapes, tokenize_clips
+from vlm_ddp.video_tokenizer import Layout
+
+SMALL_TRANSFORMER = ("--task", "text_to_video", "--layout", 8, 24, 56, "--layers", 2, "--width", 32, "--heads", 4)
+MISTRAL = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{{ '[INST] ' + m.content + '[/INST]' if m.role == 'user' else ' ' + m.content | trim + eos_token }}{% endfor %}"
+)
+
+
+def write_clip(path, frames=12, codec="libx264", seed=0, rotation=0, index_first=False):
+    """Noise that drifts sideways, at 25 frames a second, with a key frame in every 10 and B-frames where they exist."""
+    with av.open(str(path), "w", options={"movflags": "faststart"} if index_first else {}) as container:
+        track = container.add_stream(codec, 25, options={"g": "10", "bf": "2"})
+        track.width, track.height = 64, 48
+        track.set_display_rotation(rotation)
+        for n in range(frames):
+            container.mux(track.encode(av.VideoFrame.from_ndarray(np.roll(noise(seed), n, axis=1), "rgb24")))
+        container.mux(track.encode())
+    return path
+
+
+def write_scored_clips(folder):
+    folder.mkdir()
+    for split, numbers in {"train": range(5), "validation": range(5, 8)}.items():
+        rows = [{"video": f"{n}.mp4", "prompt": "x " * n, "sharp": 1 + n % 4, "steady": 4 - n // 2} for n in numbers]
+        write_rows(folder / f"{split}.jsonl", rows)
+        for n in numbers:
+            write_clip(folder / f"{n}.mp4", frames=3 + n, seed=n)
+    return folder
+
+
+def write_token_rows(folder):
+    """Twelve clips of three frames, as 4 by 4 tokens. Their frames and rows lie beside the folder."""
+    rows = []
+    for n, (way, (dx, dy)) in enumerate(3 * list(shapes.DIRECTIONS.items())):
+        frames = [Image.new("RGB", (16, 16), "white") for _ in range(3)]
+        for step, frame in enumerate(frames):
+            shapes.draw(frame, "square", [*shapes.COLOURS][n // 4], 4 + 4 * dx * (step - 1), 4 + 4 * dy * (step - 1), 4)
+        rows.append({"video": shapes.save_frames(frames, folder.parent / str(n)), "caption": f"a square moves {way}"})
+    tokenize_clips.tokenize([write_rows(folder.parent / "clips.jsonl", rows)], folder, Layout(8, 24, 56), 16, 4)
+    return folder
+
+
+def write_tower(name, folder):
+    """Each is stored as its makers do: CLIP and SigLIP with their text halves, and ViT as a classifier."""
+    if folder.exists():
+        return folder
+    torch.manual_seed(0)
+    vit, words = geometries.vit(tiny=True), geometries.tokenizer(CORPUS, [])
+    text, square = geometries.llama(words, tiny=True), {"height": 32, "width": 32}
+    del text["model_type"]
+    if name in ("clip", "siglip"):
+        net = hf.AutoModel.from_config(hf.AutoConfig.for_model(name, vision_config=vit, text_config=vit))
+    elif name in ("dinov2", "vit"):
+        net = hf.AutoModelForImageClassification.from_config(hf.AutoConfig.for_model(name, **vit))
+    else:
+        net = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(name, **text, head_dim=8))
+        words.chat_template = MISTRAL if name == "mistral" else None
+    cropping = hf.CLIPImageProcessor(size={"shortest_edge": 36}, crop_size=square)
+    others = {"clip": cropping, "dinov2": cropping, "siglip": hf.SiglipImageProcessor(size=square)}
+    (others | {"vit": hf.ViTImageProcessor(size=square)}).get(name, words).save_pretrained(folder)
+    net.save_pretrained(folder)
+    return folder

@@ -1,0 +1,67 @@
+"""Every task goes through the one loop, and so gets its guarantees."""
+
+import pytest
+from safetensors.torch import load_file
+from samples import SMALL_TRANSFORMER, write_scored_clips, write_token_rows, write_tower
+from support import NO_DROPOUT, assert_same_metrics, assert_same_weights, train
+from test_resume import cut_back
+from torch.testing import assert_close
+
+from vlm_ddp import checkpoints
+
+TASKS = ["video_score", "llava_pretrain", "text_to_video"]
+SAME = (*NO_DROPOUT, "--global-batch-size", 4, "--lr", 1e-4, "--save-steps", 1, "--keep-checkpoints", 9)
+LAYOUTS = {
+    "ddp": (2, "--batch-size", 1),
+    "fsdp": (2, "--parallel", "fsdp", "--eval-batch-size", 1, "--activation-checkpointing"),
+    "zero on 2 x 2": (4, "--parallel", "zero", "--tensor-parallel", 2),
+}
+
+
+def task_words(task, folder, tiny, docs):
+    """(model, dataset, flags)."""
+    if task == "video_score":
+        return tiny("qwen2_vl"), write_scored_clips(folder / "clips"), "--task", task, "--scores", "sharp", "steady"
+    if task == "text_to_video":
+        return None, write_token_rows(folder / "tokens"), *SMALL_TRANSFORMER
+    vision, language = (write_tower(name, folder / name) for name in ("clip", "mistral"))
+    return None, docs, "--task", task, "--vision-encoder", vision, "--language-model", language, "--temperature", 1
+
+
+@pytest.fixture(scope="module", params=TASKS)
+def alone(request, tiny, docs, tmp_path_factory):
+    """A run on one rank, and a way to start others like it."""
+    folder = tmp_path_factory.mktemp(request.param)
+    model, dataset, *words = task_words(request.param, folder, tiny, docs)
+
+    def like(output, *more, **options):
+        return train(model, dataset, output, *words, *SAME, *more, **options)
+
+    return like(folder / "alone"), like
+
+
+def assert_same_run(a, b, tolerance):
+    assert_same_weights(a / "epoch_2", b / "epoch_2", tolerance)
+    assert_same_metrics(a, b, 10 * tolerance)
+    for head in a.glob("epoch_2/task_head.safetensors"):
+        assert_close(load_file(head), load_file(b / "epoch_2" / head.name), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_matches_one_process(alone, tmp_path, layout):
+    (one, like), (ranks, *more) = alone, LAYOUTS[layout]
+    assert_same_run(one, like(tmp_path / "run", *more, ranks=ranks), 1e-5)
+
+
+def test_a_resume_is_bit_for_bit(alone, tmp_path):
+    one, like = alone
+    resumed = like(cut_back(one, tmp_path / "run", 1))
+    assert "Resuming" in (resumed / "train.log").read_text()
+    assert_same_run(one, resumed, 0)
+    assert checkpoints.newest(resumed).name == "epoch_2"
+
+
+@pytest.mark.parametrize("name", ["nothing", "__init__", "..data", "os"])
+def test_only_the_files_in_tasks_can_be_named(tiny, docs, tmp_path, capsys, name):
+    train(tiny("smolvlm"), docs, tmp_path / "run", "--task", name, status=2)
+    assert "tasks/ has llava_pretrain, text_to_video, video_score" in capsys.readouterr().err

@@ -1,0 +1,76 @@
+"""Fine-tune vision-language models with a loop that you can read.
+
+    vlm-ddp train --dataset docvqa --use-lora     train_ddp.py, with its flags
+    vlm-ddp evaluate --model RUN --dataset DATA   evaluate.py, with its flags
+    vlm-ddp export RUN --output DIR               merge an adapter into a plain model
+    vlm-ddp tokenize CLIPS --output DIR           make rows of tokens for text_to_video
+    vlm-ddp copy DIR                              write out the scripts, to edit and run them there
+
+Each takes --help.
+"""
+
+import ast
+import gc
+import os
+import runpy
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from vlm_ddp import flags, scripts_folder
+from vlm_ddp.errors import UserError, one_line_errors
+from vlm_ddp.scripts_folder import PACKAGE, SCRIPTS
+
+COMMANDS = {
+    "train": (SCRIPTS / "train_ddp.py", flags.train_parser),
+    "evaluate": (SCRIPTS / "evaluate.py", flags.evaluate_parser),
+    "export": (PACKAGE / "export.py", flags.export_parser),
+    "tokenize": (PACKAGE / "tokenize_clips.py", flags.tokenize_parser),
+}
+
+
+def main() -> None:
+    name, *words = sys.argv[1:] or ["--help"]
+    with one_line_errors():
+        if name in ("-h", "--help"):
+            print(__doc__, end="")
+        elif name == "--version":
+            print(version("vlm-ddp"))
+        elif name == "copy":
+            copy(words)
+        elif name in COMMANDS:
+            run(name, words)
+        else:
+            raise UserError(f"there is no command {name!r}, only {', '.join(COMMANDS)} and copy")
+
+
+def run(name: str, words: list[str]) -> None:
+    """Scripts run by their paths: as installed modules, `data` and `evaluate` would collide with other packages."""
+    script, make_parser = COMMANDS[name]
+    os.environ[scripts_folder.LAUNCHED] = "1"
+    if name != "train" or not flags.task_named(words):  # help and typing errors needn't wait for torch to load
+        description = ast.get_docstring(ast.parse(script.read_text(encoding="utf-8"))) or ""
+        parser = make_parser(description.replace(scripts_folder.BY_HAND[name], f"vlm-ddp {name}"))
+        parser.prog = f"vlm-ddp {name}"
+        parser.parse(words)
+    sys.argv = [str(script), *words]
+    sys.path.insert(0, str(SCRIPTS))
+    gc.set_threshold(100_000)  # or a fifth of the time of the imports goes into looking for garbage
+    runpy.run_path(str(script), run_name="__main__")
+
+
+def copy(words: list[str]) -> None:
+    parser = flags.Parser(
+        "Write out the four scripts, the tasks, the recipes, and vlm_ddp/ with the flags.", config=False
+    )
+    parser.prog = "vlm-ddp copy"
+    parser.add_argument("folder", type=Path, help="is made if it is missing; no file in it is overwritten")
+    folder = parser.parse_args(words).folder
+    if taken := [place for place in scripts_folder.sources() if os.path.lexists(folder / place)]:
+        raise UserError(f"{folder / taken[0]} exists; choose a new folder")
+    try:
+        scripts_folder.copy(folder)
+    except OSError as error:
+        raise UserError(f"can't write to {folder}: {error.strerror}") from None
+    print(f"Wrote the scripts to {folder}. The flags are in vlm_ddp/flags.py. In that folder, run:")
+    print("  python train_ddp.py --config recipes/florence2_docvqa_small.yaml")
