@@ -23,7 +23,6 @@ class Scorer(torch.nn.Module):
     def __init__(self, net: Any, job: Job) -> None:
         super().__init__()
         self.body, self.head = net.model, torch.nn.Linear(net.lm_head.in_features, len(job.scores))
-        self.head.weight.data.zero_()
         self.head.bias.data = torch.tensor([list(map(float, row["answers"])) for row in job.train]).mean(0)
 
     def forward(self, labels: torch.Tensor, **inputs: Any) -> dict[str, torch.Tensor]:

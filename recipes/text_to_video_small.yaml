@@ -7,7 +7,7 @@ width: 96
 heads: 3
 split_ratios: 949,50,1
 batch_size: 8
-epochs: 3
+epochs: 8
 lr: 3.0e-3
 schedule: cosine
 warmup_ratio: 0.02

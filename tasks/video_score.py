@@ -130,8 +130,7 @@ class Task(evaluate.Task):
         head = nn.Linear(model.net.lm_head.in_features, len(self.args.scores) * max(len(classes), 1))
         if stored.info.get("task_flags") == self.settings()["task_flags"]:
             head.load_state_dict(load_file(stored.folder / f"{weights.HEAD}.safetensors"))
-        else:  # start from the mean score, or from even chances
-            head.weight.data.zero_()
+        else:  # start near the mean score, or near even chances
             head.bias.data[:] = 0 if classes else self.means
         model.net.add_module(weights.HEAD, head)
         for parameter in model.net.lm_head.parameters():  # never used here, and DDP would wait for its gradient
