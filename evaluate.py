@@ -79,7 +79,7 @@ class Task:
 
     remembered: tuple[str, ...] = ()  # those of its own flags that a checkpoint keeps, and a resume may not change
     try_out: tuple[str, ...] = ("--image", "PAGE.png", "--question", "What is the total?")
-    family: type[models.VisionLanguageModel] | None = None  # by default the model's config decides
+    family: models.Family | None = None  # by default the model's config decides
     collates = data.Collator
     prompter: Any = None
     processor: Any = None  # is saved with each checkpoint
@@ -125,9 +125,8 @@ class Task:
     # The model, its batches and its loss.
 
     def load_model(self, stored: weights.Stored, ranks: Ranks, training: bool) -> models.VisionLanguageModel:
-        if training:
-            return models.load_for_training(stored, self.args, ranks.dtype, ranks.device, self.family)
-        return models.load_for_inference(stored, ranks.dtype, self.args.attention, self.family)
+        load = models.load_for_training if training else models.load_for_inference
+        return load(stored, self.args, ranks.dtype, ranks.device, self.family)
 
     def collator(self, examples: Examples, model: Any, batch_size: int, **wanted: bool) -> data.Collator:
         return self.collates(examples, self.prompter, self.args, batch_size, model.cache, model.needs_image, **wanted)

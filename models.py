@@ -14,7 +14,7 @@ import peft
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import BitsAndBytesConfig, DynamicCache
+from transformers import DynamicCache
 
 from vlm_ddp import adapters, attention, cpu, feature_cache, memory, packing, resolution, trainable, weights
 from vlm_ddp.batch import Batch
@@ -89,7 +89,10 @@ class VisionLanguageModel(nn.Module):
             features = torch.cat([self.frozen_features(page) for page in pages])
         if self.needs_image:
             features = self.part("projector")(features)
-        return features.flatten(0, -2)
+        features = features.flatten(0, -2)
+        if len(features) != (places := sum(page.tokens.count(self.net.config.image_token_id) for page in pages)):
+            raise UserError(f"the processor doesn't fit this model: {places} image tokens for {len(features)} features")
+        return features
 
     @torch.no_grad()
     def frozen_features(self, page: Page) -> Tensor:
@@ -310,7 +313,8 @@ class Qwen2VL(DecoderOnly):
         return self.part("vision")(pixels, grid_thw=grids).last_hidden_state
 
 
-FAMILIES: dict[str, type[VisionLanguageModel]] = {
+Family = type[VisionLanguageModel]
+FAMILIES: dict[str, Family] = {
     "florence2": Florence2,
     "idefics3": SmolVLM,
     "smolvlm": SmolVLM,
@@ -319,7 +323,7 @@ FAMILIES: dict[str, type[VisionLanguageModel]] = {
 }
 
 
-def family(config: Any) -> type[VisionLanguageModel]:
+def family(config: Any) -> Family:
     if config.model_type not in FAMILIES:
         raise UserError(f"{config.name_or_path} is a {config.model_type} model; supported are {', '.join(FAMILIES)}")
     return FAMILIES[config.model_type]
@@ -338,32 +342,27 @@ def load_prompter(stored: weights.Stored, args: Namespace) -> Prompter:
 
 
 def load_for_inference(
-    stored: weights.Stored, dtype: torch.dtype, kernel: str = "auto", kind: type[VisionLanguageModel] | None = None
+    stored: weights.Stored, args: Namespace, dtype: torch.dtype, device: torch.device, kind: Family | None = None
 ) -> VisionLanguageModel:
-    net = weights.load(stored.root, attn_implementation=attention.register(kernel))
-    model = (kind or family(net.config))(net, dtype)
+    """An adapter that has learnt on 4-bit weights gets them again, so that it scores as it did in its run."""
+    kind = kind or family(stored.config())
+    options = adapters.in_4_bits(kind.parts, dtype, device) if stored.base and stored.info.get("qlora") else {}
+    net = weights.load(stored.root, attn_implementation=attention.register(args.attention), **options)
+    model = kind(net, dtype)
     if stored.base:
         model.lora = adapters.load(net, stored.folder)
     return model.requires_grad_(False).eval()
 
 
 def load_for_training(
-    stored: weights.Stored,
-    args: Namespace,
-    dtype: torch.dtype,
-    device: torch.device,
-    kind: type[VisionLanguageModel] | None = None,
+    stored: weights.Stored, args: Namespace, dtype: torch.dtype, device: torch.device, kind: Family | None = None
 ) -> VisionLanguageModel:
     """On the CPU and as stored, until `place`. An adapter goes on training with --use-lora, and is merged without."""
     config = stored.config()
     kind = kind or family(config)
     options = {"config": with_dropout(config, args.dropout), "attn_implementation": attention.register(args.attention)}
     if args.qlora:
-        kept = [*filter(None, (kind.parts.vision, kind.parts.projector)), "lm_head"]
-        quantization = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=kept
-        )
-        options |= {"quantization_config": quantization, "device_map": {"": device}}
+        options |= adapters.in_4_bits(kind.parts, dtype, device)
     if stored.base and not args.use_lora:
         net = adapters.merge(weights.load(stored.base, torch.float32, **options), stored.folder)
     else:

@@ -34,7 +34,7 @@ def curves(results: list[dict[str, Any]], dataset: Path, base: Path) -> None:
         for file in files:
             if model is None:
                 stored = weights.Stored(str(file.parent), file.parent, job.stored)
-                model = models.load_for_inference(stored, ranks.dtype).place(place.device)
+                model = models.load_for_inference(stored, args, ranks.dtype, place.device).place(place.device)
                 model.use_cache(job.task.prompter, None, 1)
             adapters.restore(model.net, model.lora, file.parent)
             collator = data.Collator(

@@ -62,7 +62,7 @@ def test_the_script_on_two_ranks_writes_what_one_rank_does_and_answers_one_quest
         command(tiny("smolvlm"), "--dataset", docs, "--output", tmp_path / "one", "--eval-batch-size", 1),
         main=evaluate.main,
     )
-    assert "7 questions, 7 answers cut off" in process.communicate()[0] and process.returncode == 0
+    assert "7 examples, 7 answers cut off" in process.communicate()[0] and process.returncode == 0
     for name in ("metrics.json", "predictions.jsonl"):
         assert (tmp_path / "one" / name).read_text() == (tmp_path / "two" / name).read_text()
     capsys.readouterr()

@@ -44,7 +44,7 @@ def test_the_loss_is_the_plain_models_on_the_frames_alone(tokens):
     parts = Parts(None, tokens, *TASK)
     ours, net = parts.loss_and_gradients(), parts.model.net
     rows = torch.from_numpy(np.load(tokens / "clips.npy")[parts.examples.index["row"]]).long()
-    net.set_attn_implementation("sdpa")
+    net.set_attn_implementation("eager")
     net.zero_grad()
     (plain := net(rows, labels=rows.where(torch.arange(rows.shape[1]) >= 8, -100)).loss).backward()
     torch.testing.assert_close(ours, (plain.detach(), gradients(net)), atol=1e-5, rtol=1e-4)

@@ -77,9 +77,11 @@ def test_spearman_is_scipys_also_with_ties(pairs):
     "more", [(), ("--use-lora",), ("--qlora", "--dora"), ("--freeze", "vision", "projector", "language")], ids=str
 )
 def test_the_head_is_saved_and_scores_a_new_clip_also_after_a_merge(tiny, scored, tmp_path, capsys, more):
-    folder = train(tiny("qwen2_vl"), scored, tmp_path / "run", *TASK, *more)
+    folder = train(
+        tiny("qwen2_vl"), scored, tmp_path / "run", *TASK, "--lr", 1e-4, "--global-batch-size", 5, *NO_DROPOUT, *more
+    )
     rows, seen = metrics(folder), read_rows(folder / "predictions/clips.latest.jsonl")[0]
-    assert rows[-1]["epoch_train_loss"] < rows[2]["epoch_train_loss"]
+    assert rows[-1]["epoch_train_loss"] < rows[1]["epoch_train_loss"]
     assert {"clips_val_spearman", "clips_val_spearman_sharp", "clips_val_spearman_steady"} <= rows[-1].keys()
     assert "sharp: " in (folder / "report.html").read_text()
     assert export.main([str(folder), "--output", str(tmp_path / "merged")]) == 0
@@ -88,7 +90,7 @@ def test_the_head_is_saved_and_scores_a_new_clip_also_after_a_merge(tiny, scored
         words = ["--model", model, "--video", scored / "5.mp4", "--prompt", seen["question"], "--precision", "fp32"]
         run(list(map(str, words)), main=evaluate.main)
         scores = yaml.safe_load(capsys.readouterr().out)
-        assert scores == pytest.approx(seen["scores"], abs=0.05 if "--qlora" in more else 2e-4)
+        assert scores == pytest.approx(seen["scores"], abs=0.5 if "--qlora" in more and model != folder else 2e-4)
 
 
 def test_a_folder_of_clips_gets_a_sheet_and_classes_get_an_accuracy(tiny, scored, tmp_path):

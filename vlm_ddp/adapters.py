@@ -11,11 +11,23 @@ import torch
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import BitsAndBytesConfig
 
-from vlm_ddp import cpu, weights
+from vlm_ddp import cpu, extras, weights
 from vlm_ddp.errors import UserError
+from vlm_ddp.trainable import Parts
 
 FILE, PREFIX = "adapter_model.safetensors", "base_model.model."
+
+
+def in_4_bits(parts: Parts, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """QLoRA's options for `from_pretrained`. Only the language model's layers are quantized."""
+    extras.require("bitsandbytes")
+    kept = [*filter(None, (parts.vision, parts.projector)), "lm_head"]
+    quantization = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=kept
+    )
+    return {"quantization_config": quantization, "device_map": {"": device}}
 
 
 def attach(net: nn.Module, config: peft.LoraConfig) -> None:

@@ -21,7 +21,9 @@ def export(stored: weights.Stored, output: Path, dtype: torch.dtype) -> None:
     if stored.base:
         net = adapters.merge(net, stored.folder)
     net = net.to(dtype)
-    info = {"trained_from": stored.root.public_name} | {k: v for k, v in stored.info.items() if k != "base_model"}
+    info = {"trained_from": stored.root.public_name} | {
+        k: v for k, v in stored.info.items() if k not in ("base_model", "qlora")
+    }
     trained = checkpoints.read_state(stored.folder)["progress"] if (stored.folder / checkpoints.STATE).exists() else {}
     with storage.drafted(output) as draft:
         weights.save(net, net.state_dict(), draft, dtype)

@@ -6,7 +6,7 @@ from typing import Any
 
 from vlm_ddp.errors import UserError
 
-EXTRAS = {"av": ("video", "Video files need"), "bitsandbytes": ("qlora", "--qlora needs")}
+EXTRAS = {"av": ("video", "Video files need"), "bitsandbytes": ("qlora", "QLoRA needs")}
 EXTRAS["tensorboard"] = ("tensorboard", "--report-to tensorboard needs")
 
 

@@ -87,7 +87,7 @@ def known_model(args: Namespace, checkpoint: Path | None) -> str | None:
 def model_info(args: Namespace, base: weights.Stored, settings: dict[str, Any]) -> dict[str, Any]:
     """What a checkpoint says about itself to whoever loads it. The processor's own files hold the image size."""
     info = {"trained_from": base.info.get("trained_from") or base.root.public_name, "dataset": Path(args.dataset).name}
-    info |= settings | ({"task": args.task} if args.task else {})
+    info |= settings | {name: value for name in ("task", "qlora") if (value := getattr(args, name))}
     # For plain peft, an adapter names the converted copy in the cache. We can make that again from the original.
     return info | ({"base_model": base.root.name} if args.use_lora and base.root.converted else {})
 

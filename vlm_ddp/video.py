@@ -3,6 +3,7 @@
 import bisect
 import hashlib
 import io
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -121,14 +122,23 @@ def decode(container: Any, count: int) -> Frames:
 
 
 def frames_at(container: Any, times: Sequence[int], keys: Sequence[int]) -> Iterator[Image.Image]:
-    track, decoding, reached = container.streams.video[0], iter(()), None
+    decoding, reached = iter(list[Any]()), None
     for time in times:
-        key = keys[max(bisect.bisect_right(keys, time) - 1, 0)]
-        if reached is None or key > reached:
-            container.seek(key, stream=track)
-            decoding = container.decode(track)
-        frame: Any = next((frame for frame in decoding if frame.pts >= time), None)  # type: ignore[var-annotated]
-        if frame is None:
+        earlier = keys[: bisect.bisect_right(keys, time)] or keys[:1]
+        if reached is None or earlier[-1] > reached:
+            decoding = decoding_from(container, earlier)
+        frame = next((frame for frame in decoding if frame.pts >= time), None)
+        if frame is None or (reached := frame.pts) != time:
             raise BadRow("is damaged: some frames can't be decoded")
-        reached = frame.pts
         yield frame.to_image().rotate(frame.rotation, expand=True)  # phones record sideways, and note the turn
+
+
+def decoding_from(container: Any, keys: Sequence[int]) -> Iterator[Any]:
+    """From the last of these key frames, or from an earlier one: in AVI and MPEG files a seek can land too late."""
+    track = container.streams.video[0]
+    for time in [*reversed(keys[-4:]), 0]:
+        container.seek(time, stream=track)
+        frames = container.decode(track)
+        if (first := next(frames, None)) and first.key_frame and first.pts <= keys[-1]:
+            return itertools.chain([first], frames)
+    return iter(())

@@ -190,6 +190,9 @@ def load(
         )
     except (OSError, SafetensorError) as error:
         raise UserError(f"can't load the weights of {stored.name}: {first_line(error)}") from None
+    for module in net.modules():
+        if hasattr(module, "scalar_embed_scale"):  # Gemma rounds it to the stored precision, which a save changes
+            module.embed_scale = torch.tensor(module.scalar_embed_scale)
     missing = [name for name in report["missing_keys"] if not name.startswith(optional)]
     refuse_missing(stored.name, [*missing, *(key for key, *_ in report["mismatched_keys"])])
     return net
