@@ -8,9 +8,9 @@ video_frames: 4
 max_pixels: 65536  # 256 by 256, a quarter of the usual tokens
 use_lora: true
 lora_dropout: 0
-batch_size: 8
-epochs: 4
-lr: 1.0e-3
+batch_size: 4
+epochs: 7
+lr: 3.0e-4
 schedule: cosine
 warmup_ratio: 0.03
 weight_decay: 0.01

@@ -165,7 +165,7 @@ def florence2(corpus: Iterable[str], tiny: bool, grown: bool = False) -> tuple[A
         "vocab_size": len(words) if tiny else 51328,
         "d_model": width,
         "max_position_embeddings": 256 if tiny else 1024,
-        "init_std": 0.1 if tiny and not grown else 0.02,
+        "init_std": 0.1 if tiny else 0.02,
         **dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), 0.1),
     }
     for half in ("encoder", "decoder"):
@@ -177,7 +177,7 @@ def florence2(corpus: Iterable[str], tiny: bool, grown: bool = False) -> tuple[A
     vision: dict[str, Any] = {"projection_dim": width}
     if tiny:
         vision |= {"embed_dim": [8, 8, 16, 16], "depths": [1] * 4, "num_heads": [2] * 4, "num_groups": [2] * 4}
-        vision |= {"window_size": 4, "mlp_ratio": 2.0} | ({"embed_dim": [16, 32, 64, 128]} if grown else {})
+        vision |= {"window_size": 4, "mlp_ratio": 2.0} | ({"embed_dim": [16, 32, 64, 128], "initializer_range": 0.1} if grown else {})
     config = hf.Florence2Config(text_config=text, vision_config=vision, image_token_id=words.image_token_id)
     return config, hf.Florence2Processor(pictures, words)
 

@@ -115,6 +115,8 @@ def decode(container: Any, count: int) -> Frames:
         raise BadRow("has no frames with times; convert it to MP4")
     times = sorted(time for time, _, hidden in packets if not hidden)
     keys = sorted(time for time, is_key, _ in packets if is_key) or times[:1]
+    if container.format.name == "mpeg":  # most of its frames get their times by counting, which a seek upsets
+        keys = keys[:1]
     chosen = [times[n] for n in evenly(len(times), count)]
     seconds = [float((time - times[0]) * track.time_base) for time in chosen]
     length = float((times[-1] - times[0]) * track.time_base) + 1 / float(track.average_rate or 25)
@@ -134,7 +136,7 @@ def frames_at(container: Any, times: Sequence[int], keys: Sequence[int]) -> Iter
 
 
 def decoding_from(container: Any, keys: Sequence[int]) -> Iterator[Any]:
-    """From the last of these key frames, or from an earlier one: in AVI and MPEG files a seek can land too late."""
+    """From the last of these key frames, or from an earlier one: in an AVI file a seek can land too late."""
     track = container.streams.video[0]
     for time in [*reversed(keys[-4:]), 0]:
         container.seek(time, stream=track)
