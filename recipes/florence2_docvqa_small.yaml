@@ -1,7 +1,7 @@
 # A small Florence-2 with random weights learns <VQA>, <CAPTION>, <OCR> and <OD> on drawn shapes.
 dataset: demo:florence
 model: random:florence2
-batch_size: 32
+batch_size: 16
 epochs: 12
 lr: 1.0e-3
 warmup_ratio: 0.05
