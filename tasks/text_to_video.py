@@ -47,6 +47,7 @@ def architecture(layers: int, width: int, heads: int, vocabulary: int, length: i
         query_pre_attn_scalar=width // heads,
         max_position_embeddings=length,
         layer_types=["full_attention"] * layers,
+        rope_parameters={"rope_type": "default", "rope_theta": float(length)},  # no wave is much longer than a row
         sliding_window=length,
         **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping")),
         **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
