@@ -18,7 +18,7 @@ import torch
 import evaluate
 import train_ddp
 from benchmarks.compare import ROOT, hardware, timed
-from vlm_ddp import console, flags, mixture
+from vlm_ddp import checkpoints, console, flags, mixture
 from vlm_ddp.index import Examples
 from vlm_ddp.video import Clip
 
@@ -81,7 +81,10 @@ def main() -> None:
         finals = [json.loads((folder / who / "final_metrics.json").read_text()) for who in ("ours", "trainer")]
         losses = [", ".join(f"{own[key]:.3f}" for key in finals[1]) for own in finals]
         print(f"| {name} | {ours:.0f} | {peer:.0f} | {peer / ours:.1f}x | {' against '.join(losses)} |", flush=True)
-        for checkpoint in [*folder.glob("ours/epoch_*"), *folder.glob("trainer/checkpoint-*")]:
+        for checkpoint in [
+            *(path for path, _ in checkpoints.listed(folder / "ours")[:-1]),
+            *folder.glob("trainer/check*"),
+        ]:
             shutil.rmtree(checkpoint)
 
 

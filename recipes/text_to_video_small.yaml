@@ -4,7 +4,7 @@ dataset: data/video_tokens_small.yaml
 layout: [8, 72, 328]  # five frames of 8 by 8 tokens
 layers: 3
 width: 96
-heads: 3
+heads: 2
 split_ratios: 949,50,1
 batch_size: 8
 epochs: 8

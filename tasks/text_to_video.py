@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, Gemma2Config
 import data
 import evaluate
 import models
-from vlm_ddp import attention, demo, flags, memory, sources, splits, storage, token_rows, weights
+from vlm_ddp import demo, flags, memory, sources, splits, storage, token_rows, weights
 from vlm_ddp.batch import Batch, Share
 from vlm_ddp.console import log
 from vlm_ddp.errors import BadRow, UserError
@@ -60,10 +60,7 @@ class Transformer(models.VisionLanguageModel):
     parts = Parts("", "", "model")
 
     def run(self, ids: Tensor, cache: Any = None) -> Tensor:
-        seen = cache.get_seq_length() if cache else 0
-        causal = torch.ones(ids.shape[1], seen + ids.shape[1], dtype=torch.bool, device=ids.device).tril(seen)
-        masks = [attention.additive(causal, self.dtype)]
-        return self.part("language")(ids, block_masks=masks, cache=cache, use_cache=cache is not None)[0]
+        return self.part("language")(ids, whole_rows=True, cache=cache, use_cache=cache is not None)[0]
 
     def sample(self, text: Tensor, count: int, codes: int, sampling: Sampling, seeds: list[int]) -> Tensor:
         """[rows, count] tokens, all below `codes`."""

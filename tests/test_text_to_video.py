@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import evaluate
 from tasks import text_to_video
-from vlm_ddp import export, shapes, token_rows, tokenize_clips
+from vlm_ddp import attention, export, shapes, token_rows, tokenize_clips
 from vlm_ddp.video_tokenizer import VideoTokenizer
 
 
@@ -40,8 +40,10 @@ def test_any_caption_stays_text(tokens, caption):
     assert tokenizer.caption(tokenizer.encode(f"<pad>{caption}.")) == f"<pad>{caption}."
 
 
-def test_the_loss_is_the_plain_models_on_the_frames_alone(tokens):
-    parts = Parts(None, tokens, *TASK)
+@pytest.mark.parametrize("kernel", ["auto", "eager"])
+def test_the_loss_is_the_plain_models_on_the_frames_alone(tokens, monkeypatch, kernel):
+    monkeypatch.setattr(attention, "STRIP", 16)
+    parts = Parts(None, tokens, *TASK, "--attention", kernel)
     ours, net = parts.loss_and_gradients(), parts.model.net
     rows = torch.from_numpy(np.load(tokens / "clips.npy")[parts.examples.index["row"]]).long()
     net.set_attn_implementation("eager")

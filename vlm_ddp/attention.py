@@ -16,6 +16,7 @@ from transformers import AttentionInterface
 from vlm_ddp import cpu
 from vlm_ddp.errors import UserError
 
+STRIP = 128  # queries
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, float], Tensor]  # all [batch, heads, tokens, width]
 
 
@@ -46,6 +47,21 @@ def auto(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout
     return torch.stack(heads).unflatten(0, query.shape[:2])
 
 
+def causal(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
+    """For rows that hold one sequence each. The queries are the last of the keys, and none sees a later one."""
+    count, seen = query.shape[2], key.shape[2] - query.shape[2]
+    if count == 1:
+        return kernel(query, key, value, None, dropout, scale)
+    if not seen and kernel is not eager and not (kernel is auto and query.is_cpu and value.dtype == torch.bfloat16):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, dropout_p=dropout, scale=scale)
+    outputs = []
+    for strip in query.split(STRIP, dim=2):  # plain products would also compute the half that is masked
+        start, seen = seen, seen + strip.shape[2]
+        mask = additive(torch.ones(strip.shape[2], seen, dtype=torch.bool, device=key.device).tril(start), value.dtype)
+        outputs.append(kernel(strip, key[:, :, :seen], value[:, :, :seen], mask, dropout, scale))
+    return torch.cat(outputs, dim=2)
+
+
 def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     """The form of a mask that every kernel takes: 0 where visible, minus infinity elsewhere."""
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
@@ -62,14 +78,18 @@ def attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     block_masks: list[Tensor] | None = None,
+    whole_rows: bool = False,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    unmasked = block_masks is None and attention_mask is None and getattr(module, "is_causal", False)
+    unmasked = block_masks is None and attention_mask is None and not whole_rows and getattr(module, "is_causal", False)
     if unmasked or others.get("softcap") or others.get("s_aux") is not None:
         raise UserError(f"{type(module).__name__} needs more than the masked attention that packed examples use")
     query, key = query.to(value.dtype), key.to(value.dtype)  # rotary embeddings may have widened them
     scale = scaling or query.shape[-1] ** -0.5
     heads, repeats = query.shape[1], query.shape[1] // key.shape[1]
+    if whole_rows:
+        key, value = (tensor.repeat_interleave(repeats, 1) if repeats > 1 else tensor for tensor in (key, value))
+        return causal(kernel, query, key, value, dropout, scale).transpose(1, 2).contiguous(), None
     if block_masks is None:
         masks, blocks = [attention_mask], [(query, key, value)]
     else:

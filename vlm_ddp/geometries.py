@@ -177,7 +177,9 @@ def florence2(corpus: Iterable[str], tiny: bool, grown: bool = False) -> tuple[A
     vision: dict[str, Any] = {"projection_dim": width}
     if tiny:
         vision |= {"embed_dim": [8, 8, 16, 16], "depths": [1] * 4, "num_heads": [2] * 4, "num_groups": [2] * 4}
-        vision |= {"window_size": 4, "mlp_ratio": 2.0} | ({"embed_dim": [16, 32, 64, 128], "initializer_range": 0.1} if grown else {})
+        vision |= {"window_size": 4, "mlp_ratio": 2.0} | (
+            {"embed_dim": [16, 32, 64, 128], "initializer_range": 0.1} if grown else {}
+        )
     config = hf.Florence2Config(text_config=text, vision_config=vision, image_token_id=words.image_token_id)
     return config, hf.Florence2Processor(pictures, words)
 

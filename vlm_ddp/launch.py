@@ -153,7 +153,6 @@ def take_place(local_rank: int, size: int) -> Place:
     if "OMP_NUM_THREADS" not in os.environ and local_size > 1:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_size))
     cpu.keep_freed_memory()
-    torch.set_flush_denormal(True)  # sharp attention is full of them, and a CPU computes with them slowly
     return Place(rank, size, local_size, torch.device("cpu"))
 
 
