@@ -1,5 +1,5 @@
 # Five scores for a generated clip, after VideoScore. docs/recipes/video_score.md
-# Add --use-lora, or --qlora --dora, to train adapters instead.
+# For adapters, add --use-lora, or --qlora --dora.
 task: video_score
 dataset: videofeedback:annotated,real
 model: Qwen/Qwen2-VL-7B-Instruct
@@ -16,5 +16,5 @@ lr: 1.0e-5
 schedule: cosine
 warmup_ratio: 0.03
 weight_decay: 0.01
-parallel: zero
+parallel: fsdp
 activation_checkpointing: true

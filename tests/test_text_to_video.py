@@ -40,7 +40,7 @@ def test_any_caption_stays_text(tokens, caption):
     assert tokenizer.caption(tokenizer.encode(f"<pad>{caption}.")) == f"<pad>{caption}."
 
 
-@pytest.mark.parametrize("kernel", ["auto", "eager"])
+@pytest.mark.parametrize("kernel", ["sdpa", "eager"])
 def test_the_loss_is_the_plain_models_on_the_frames_alone(tokens, monkeypatch, kernel):
     monkeypatch.setattr(attention, "STRIP", 16)
     parts = Parts(None, tokens, *TASK, "--attention", kernel)

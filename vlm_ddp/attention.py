@@ -16,7 +16,7 @@ from transformers import AttentionInterface
 from vlm_ddp import cpu
 from vlm_ddp.errors import UserError
 
-STRIP = 128  # queries
+STRIP = 512  # queries
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, float], Tensor]  # all [batch, heads, tokens, width]
 
 
@@ -108,5 +108,7 @@ def attend(
 
 def register(name: str) -> str:
     """The `attn_implementation` for one of the kernels above."""
-    AttentionInterface.register(f"blocks_{name}", partial(attend, {"auto": auto, "sdpa": sdpa, "eager": eager}[name]))
-    return f"blocks_{name}"
+    # With "sdpa" in its name, `transformers` would refuse it for models whose own SDPA path is turned off.
+    known_as = f"blocks_{name.replace('sdpa', 'fused')}"
+    AttentionInterface.register(known_as, partial(attend, {"auto": auto, "sdpa": sdpa, "eager": eager}[name]))
+    return known_as
