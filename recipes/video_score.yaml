@@ -1,5 +1,5 @@
 # Five scores for a generated clip, after VideoScore. docs/recipes/video_score.md
-# For adapters, add --use-lora, or --qlora --dora.
+# For adapters, add --use-lora, or --qlora --dora --parallel ddp.
 task: video_score
 dataset: videofeedback:annotated,real
 model: Qwen/Qwen2-VL-7B-Instruct

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, Gemma2Config
 import data
 import evaluate
 import models
-from vlm_ddp import demo, flags, memory, sources, splits, storage, token_rows, weights
+from vlm_ddp import check, demo, flags, memory, sources, splits, storage, token_rows, weights
 from vlm_ddp.batch import Batch, Share
 from vlm_ddp.console import log
 from vlm_ddp.errors import BadRow, UserError
@@ -72,31 +72,21 @@ class Transformer(models.VisionLanguageModel):
 
 
 class TokenSplits(data.Splits):
-    def __init__(self, dataset: str, options: sources.Options, length: int) -> None:
+    def __init__(self, dataset: str, options: sources.Options, layout: Layout) -> None:
         kind, _, name = dataset.partition(":")
         self.path = demo.folder("moving") / (name and f"{name}.npy") if kind == "demo" else Path(dataset)
         self.kind, self.name = "tokens", name or kind if kind == "demo" else sources.name_of(self.path)
-        self.options, self.length, self.own, self.made = options, length, ["all"], {}
+        self.options, self.layout, self.own, self.made = options, layout, ["all"], {}
         if options.split_by:
             raise UserError("--split-by needs a column, and rows of tokens have none")
 
     def read(self, split: str) -> Examples:
-        whole = token_rows.read(self.path, self.length)
-        return whole.select(whole.index["row"] < (self.options.max_rows or len(whole)))
+        return token_rows.read(self.path, self.layout, self.options.max_rows)
 
 
 class Collator(data.Collator):
-    vocabulary = 0
-
     def __getitem__(self, request: data.Request) -> Share:
-        share, numbers = Share(), []
-        for number in request[0].tolist():
-            row = self.row(number)
-            if row.min() >= 0 and row.max() < self.vocabulary:
-                numbers.append(number)
-            else:
-                share.bad_rows.append(f"{self.examples.where(number)}: a token is outside 0 to {self.vocabulary - 1}")
-                share.fatal |= not self.args.skip_bad_rows
+        share, numbers = Share(), request[0].tolist()
         size = self.one_pass()
         share.batches = [self.batch(numbers[start : start + size]) for start in range(0, len(numbers), size)]
         share.tokens = len(numbers) * self.args.layout[-1]
@@ -141,10 +131,10 @@ class Task(evaluate.Task):
         for name, default in {"layers": 12, "width": 768, "heads": 12}.items():
             add(f"--{name}", type=flags.POSITIVE, default=default, metavar="N", help="of the transformer")
         add("--vocab-size", type=flags.POSITIVE, metavar="N", help="patches and text (default: the tokenizer's)")
-        parser.set_defaults(model=None, lr=2e-4, split_ratios=(949.0, 50.0, 1.0))
+        parser.set_defaults(model=None, lr=2e-4, questions_per_image=1, split_ratios=(949.0, 50.0, 1.0))
 
     def splits(self, dataset: str, options: sources.Options) -> data.Splits:
-        source = TokenSplits(dataset, options, Layout(*self.args.layout).length)
+        source = TokenSplits(dataset, options, Layout(*self.args.layout))
         self.use(VideoTokenizer.load(source.path if source.path.is_dir() else source.path.parent), dataset)
         return source
 
@@ -166,7 +156,7 @@ class Task(evaluate.Task):
             rows = np.stack([self.processor.encode(question) for question in questions])
         except BadRow as error:
             raise UserError(f"--prompt: {error}") from None
-        return token_rows.TokenSource("prompts", rows, self.processor).indexed(has_frames=False)
+        return token_rows.TokenSource("prompts", rows, self.args.layout[0], self.processor).indexed()
 
     def base_model(self) -> weights.Stored:
         args = self.args
@@ -193,25 +183,29 @@ class Task(evaluate.Task):
             raise UserError(
                 f"{stored.name} is a {config.model_type} model, and this task takes one like Gemma 2 or Llama"
             )
-        self.vocabulary = config.vocab_size
+        self.vocabulary, self.faults = config.vocab_size, list[str]()
         if length > min(config.max_position_embeddings, getattr(config, "sliding_window", None) or length):
             raise UserError(f"rows of {length} tokens are too long for {stored.name}")
         if self.processor and self.processor.vocabulary > self.vocabulary:
             raise UserError(f"the tokenizer has {self.processor.vocabulary} ids, and the model only {self.vocabulary}")
 
+    def usable(self, examples: Examples) -> Examples:
+        highest: Any = [source.highest for source in examples.sources]  # type: ignore[attr-defined]
+        starts = np.cumsum([0, *map(len, highest)])
+        bad = np.concatenate(highest)[starts[examples.index["source"]] + examples.index["row"]] >= self.vocabulary
+        self.faults += [
+            f"{examples.where(n)}: a token is outside 0 to {self.vocabulary - 1}" for n in np.flatnonzero(bad)
+        ]
+        return examples.select(~bad)
+
     def check(self, sets: list[Examples], labelled: bool) -> None:
-        """Rows are checked when they are read: a pass over all of them could take hours."""
+        check.report([(False, fault) for fault in self.faults], self.args.skip_bad_rows)
 
     def preview(self, path: Path, train_set: Examples, val_sets: dict[str, Examples]) -> None:
         for name, examples in ({"training": train_set} | val_sets).items():
             some = splits.subset(examples, 3)
             captions = [some.example(number).question for number in range(len(some))]
             log.info("\n  ".join([f"{name}: {examples.describe()}", *filter(None, captions)]))
-
-    def collator(self, examples: Examples, model: Any, batch_size: int, **wanted: bool) -> data.Collator:
-        collator: Any = super().collator(examples, model, batch_size, **wanted)
-        collator.vocabulary = self.vocabulary
-        return collator
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
         """Each token of each frame, from all before it. The caption is only read."""

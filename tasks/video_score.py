@@ -22,6 +22,7 @@ import data
 import evaluate
 from vlm_ddp import documents, flags, formats, packing, sources, videofeedback, weights
 from vlm_ddp.batch import Batch
+from vlm_ddp.console import log
 from vlm_ddp.errors import BadRow, UserError
 from vlm_ddp.example import IMAGE, Example
 from vlm_ddp.images import Picture
@@ -128,9 +129,12 @@ class Task(evaluate.Task):
     def load_model(self, stored: weights.Stored, ranks: Ranks, training: bool) -> Any:
         model, classes = super().load_model(stored, ranks, training), self.args.classes
         head = nn.Linear(model.net.lm_head.in_features, len(self.args.scores) * max(len(classes), 1))
-        if stored.info.get("task_flags") == self.settings()["task_flags"]:
+        before = stored.info.get("task_flags", {})
+        if (before.get("scores"), before.get("classes")) == (self.args.scores, classes):
             head.load_state_dict(load_file(stored.folder / f"{weights.HEAD}.safetensors"))
         else:  # start near the mean score, or near even chances
+            if "scores" in before:
+                log.info(f"{stored.name} has a head for other scores or classes, so a new one is trained.")
             head.bias.data[:] = 0 if classes else self.means
         model.net.add_module(weights.HEAD, head)
         for parameter in model.net.lm_head.parameters():  # never used here, and DDP would wait for its gradient

@@ -50,6 +50,11 @@ def test_there_is_a_full_and_a_small_file_and_a_page_for_each_recipe():
     assert {page.stem for page in ROOT.glob("docs/recipes/*.md")} == set(NAMES)
 
 
+def test_typed_flags_win_over_a_recipes_other_way_to_say_the_same():
+    assert parsed("llava_pretrain", "--epochs", "1").max_steps is None
+    assert parsed("video_score_small", "--image-size", "512").max_pixels is None
+
+
 def test_florence2_docvqa_at_full_size():
     config, args = counted.geometries()["Florence-2-large"].config, parsed("florence2_docvqa")
     assert (args.batch_size, args.lr, args.epochs, args.schedule, args.use_lora) == (6, 1e-6, 10, "linear", False)

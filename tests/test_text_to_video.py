@@ -17,7 +17,8 @@ from transformers import AutoModelForCausalLM
 import evaluate
 from tasks import text_to_video
 from vlm_ddp import attention, export, shapes, token_rows, tokenize_clips
-from vlm_ddp.video_tokenizer import VideoTokenizer
+from vlm_ddp.sources import Options
+from vlm_ddp.video_tokenizer import Layout, VideoTokenizer
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +37,7 @@ def test_a_clip_and_its_caption_come_back_from_their_tokens(tokens):
 @given(st.text(max_size=2))
 def test_any_caption_stays_text(tokens, caption):
     tokenizer = VideoTokenizer.load(tokens)
-    tokenizer.layout = type(tokenizer.layout)(32, 36, 40)
+    tokenizer.layout = Layout(32, 36, 40)
     assert tokenizer.caption(tokenizer.encode(f"<pad>{caption}.")) == f"<pad>{caption}."
 
 
@@ -75,17 +76,31 @@ def test_raw_int32_rows_train_like_the_array_and_stay_in_their_file(tokens, tmp_
     shutil.copytree(tokens, raw := tmp_path / "tokens", ignore=shutil.ignore_patterns("*.npy"))
     np.load(tokens / "clips.npy").astype("<i4").tofile(raw / "clips.bin")
     assert_same_metrics(train(None, raw, tmp_path / "a", *TASK), train(None, tokens, tmp_path / "b", *TASK), 0)
-    rows = token_rows.read(raw, 56).sources[0].rows
+    rows = token_rows.read(raw, Layout(8, 24, 56)).sources[0].rows
     assert isinstance(rows.array, np.memmap) and len(pickle.dumps(rows)) < 500
 
 
 def test_bad_tokens_are_named(tokens, tmp_path, capsys):
     rows, copy = np.load(tokens / "clips.npy"), shutil.copytree(tokens, tmp_path / "tokens")
-    rows[3, 20] = 10**6
-    for content, cause in [(rows, "row 4: a token is outside"), (rows[:, 1:], "rows of 56"), (rows / 2, "float64")]:
+    rows[3, 20], rows[5, 0] = 10**6, -1
+    for content, cause in [
+        (rows, "row 4: a token is outside"),
+        (rows, "2 bad rows"),
+        (rows[:, 1:], "rows of 56"),
+        (rows / 2, "float64"),
+    ]:
         np.save(copy / "clips.npy", content)
         train(None, copy, tmp_path / "run", *TASK, "--overwrite", status=2)
         assert cause in capsys.readouterr().err
+
+
+def test_a_clip_that_occurs_twice_stays_on_one_side_of_the_split(tokens, tmp_path):
+    rows = np.load(tokens / "clips.npy")
+    np.save(tmp_path / "a.npy", rows)
+    np.hstack([rows[::-1, :8], rows[:, 8:]]).tofile(tmp_path / "b.bin")  # the same clips under other captions
+    made = text_to_video.TokenSplits(str(tmp_path), Options(split_ratios=(2, 1, 0)), Layout(8, 24, 56))
+    training, held = (made.get(split).index["row"].tolist() for split in ("train", "validation"))
+    assert (len(training), len(held)) == (16, 8) and not set(training) & set(held)
 
 
 def test_rows_of_two_tokenizers_are_not_mixed(tokens, tmp_path, capsys):

@@ -147,10 +147,23 @@ def test_pixel_limits_and_the_frame_count_set_the_tokens_and_are_remembered(tiny
     run(list(map(str, words)), main=evaluate.main)
 
 
-def test_smolvlm_at_fewer_pixels_is_still_the_plain_model(tiny, clips):
-    parts = Parts(tiny("smolvlm2"), clips, "--max-pixels", 16 * 16)
-    assert parts.share([0]).batches[0].pages[0].pixels.shape == (8, 3, 16, 16)
-    assert_equals_plain(parts)
+def test_smolvlm_at_fewer_pixels_is_still_the_plain_model_and_its_checkpoint_keeps_the_size(tiny, clips, tmp_path):
+    def shapes(*words):
+        return [tuple(page.pixels.shape) for page in Parts(*words).share([0, 3]).batches[0].pages]
+
+    fewer = ("--max-pixels", 20 * 20)
+    assert_equals_plain(Parts(tiny("smolvlm2"), clips, *fewer))
+    folder = train(tiny("smolvlm2"), clips, tmp_path / "run", "--no-validation", *fewer)
+    assert shapes(folder, clips) == shapes(folder, clips, *fewer) == [(8, 3, 16, 16), (1, 3, 16, 16)]
+    assert shapes(folder, clips, "--image-size", 64) == shapes(tiny("smolvlm2"), clips)
+
+
+def test_a_row_with_an_image_and_a_video_must_say_which_it_means(clips):
+    row = {"image": "0.png", "video": "a.mp4", "question": "Why?", "answer": "x"}
+    path = str(write_rows(clips.with_name("both.jsonl"), [row]))
+    assert "--columns" in data.Splits(path, Options()).for_scoring().sources[0].faults[0]
+    for role, kind in {"image": Picture, "video": Clip}.items():
+        assert isinstance(data.Splits(path, Options({role: role})).for_scoring().example(0).images[0], kind)
 
 
 def test_other_frames_are_not_served_from_the_cache(tiny, clips, empty_cache):

@@ -31,7 +31,11 @@ def check(sets: Sequence[Examples], prompter: Prompter, skip: bool, labelled: bo
     for examples in sets:
         for number, fault in [*bad_images(examples), *bad_answers(examples, prompter, labelled)]:
             found.append((examples.source(number).lenient, fault))
-    found = list(dict.fromkeys(found))
+    report(list(dict.fromkeys(found)), skip)
+
+
+def report(found: list[tuple[bool, str]], skip: bool) -> None:
+    """Each fault comes with whether its source is one that the user can't repair."""
     if faults := [fault for lenient, fault in found if not lenient and not skip]:
         raise UserError(f"{listing(faults, LISTED)}\nFix them, or pass --skip-bad-rows to leave them out.")
     if found:

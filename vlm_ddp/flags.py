@@ -18,6 +18,8 @@ from vlm_ddp.errors import UserError, first_line
 DEFAULT_MODEL = "florence-community/Florence-2-large-ft"
 FULL_LR, LORA_LR = 1e-6, 3e-4  # docs/performance.md has the sweep behind the second
 SWITCH = argparse.BooleanOptionalAction
+# Typing the first sets aside the second in a --config file, which would otherwise win over it or contradict it.
+RIVALS = {"--epochs": "--max-steps", "--image-size": "--max-pixels", "--max-pixels": "--image-size"}
 
 
 class Help(argparse.RawDescriptionHelpFormatter):
@@ -46,6 +48,7 @@ class Parser(argparse.ArgumentParser):
         args = self.parse_args(argv)
         if args.config:
             given = {word.partition("=")[0] for word in argv}
+            given |= {RIVALS[flag] for flag in given & RIVALS.keys()}
             settings = read_config(args.config)
             try:
                 words = [word for key, value in settings.items() for word in self.words(key, value, given)]

@@ -22,7 +22,7 @@ Row = dict[str, Any]
 # A role, and the column names that have it, the likeliest first.
 ROLES = {
     "image": ("image", "images", "imagepath", "filename", "imagefile", "imagename", "filepath", "file", "path"),
-    "video": ("video", "videos", "videopath", "clip", "frames"),
+    "video": ("video", "videos", "videopath", "frames"),
     "question": ("question", "query", "prompt", "instruction"),
     "answer": ("answers", "answer", "completion", "response", "output"),
     "caption": ("caption", "captions", "text"),
@@ -69,6 +69,8 @@ class Reading:
                 role: [by_plain[name] for name in usual if name in by_plain and name not in taken]
                 for role, usual in ROLES.items()
             } | {role: [by_plain[plain(name)]] for role, name in self.columns.items()}
+            if len(chosen := self.columns.keys() & {"image", "video"}) == 1:
+                found["video" if "image" in chosen else "image"] = []
             found["fields"] = [by_plain[plain(name)] for name in self.fields]
             speaks = any(found[role] for role in ("question", "answer", "caption", "messages", "texts", "fields"))
             if self.sheet and (found["image"] or found["video"]) and not speaks:
@@ -99,7 +101,8 @@ def by_role(row: Any, reading: Reading) -> tuple[Row, tuple[Media, ...]]:
     ):
         raise BadRow(f"the {shown[0]!r} cell is empty; for a row of text alone, write [] there")
     if cells.get("video") and cells.get("image"):
-        raise BadRow(f"a row has images or clips, but this one fills {layout['image'][0]!r} and {layout['video'][0]!r}")
+        image, video = layout["image"][0], layout["video"][0]
+        raise BadRow(f"it has an image and a clip; choose with --columns image={image} or --columns video={video}")
     if cells.get("video"):
         return cells, clips(cells["video"], reading)
     return cells, pictures(cells.get("image"), cells.get("page"), reading)

@@ -22,15 +22,15 @@ def tiles(processor: Any, config: Any, args: Namespace) -> None:
     if args.min_pixels:
         raise UserError("--min-pixels: this model scales every image up to a whole tile; leave the flag out")
     images, edge = processor.image_processor, args.image_size or math.isqrt(args.max_pixels or 0)
-    if edge:
-        images.size = SizeDict(longest_edge=edge)
-    per_token = config.vision_config.patch_size * config.scale_factor
-    if args.max_pixels and edge < images.max_image_size["longest_edge"]:
-        tokens = max(1, edge // per_token)
-        processor.image_seq_len = tokens**2
+    if not edge:
+        return
+    whole, per_token = config.vision_config.image_size, config.vision_config.patch_size * config.scale_factor
+    tile = min(whole, max(1, edge // per_token) * per_token) if args.max_pixels else whole
+    if tile != images.max_image_size["longest_edge"]:
+        processor.image_seq_len = (tile // per_token) ** 2
         for sizer in sizers(processor):
-            sizer.size = SizeDict(longest_edge=tokens * per_token)
-            sizer.max_image_size = {"longest_edge": tokens * per_token}
+            sizer.size, sizer.max_image_size = SizeDict(longest_edge=tile), {"longest_edge": tile}
+    images.size = SizeDict(longest_edge=edge if tile == whole else tile)
 
 
 def areas(processor: Any, config: Any, args: Namespace) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from vlm_ddp import formats
+from vlm_ddp import console, formats, scripts_folder, storage
 from vlm_ddp.errors import UserError, first_line
 from vlm_ddp.example import Example
 from vlm_ddp.index import ENTRY, Examples, Source
-from vlm_ddp.video_tokenizer import VideoTokenizer
+from vlm_ddp.video_tokenizer import Layout, VideoTokenizer
 
 SUFFIXES = (".npy", ".bin")
 
@@ -21,9 +21,10 @@ SUFFIXES = (".npy", ".bin")
 class TokenFile:
     path: Path
     length: int
+    max_rows: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"path": self.path, "length": self.length}  # each process maps the file itself
+        return {"path": self.path, "length": self.length, "max_rows": self.max_rows}  # not the mapped array
 
     @cached_property
     def array(self) -> np.ndarray:
@@ -37,7 +38,7 @@ class TokenFile:
                 f"{self.path} holds {array.dtype} of shape {array.shape}, and --layout asks for rows of "
                 f"{self.length} integers"
             )
-        return array.reshape(-1, self.length)
+        return array.reshape(-1, self.length)[: self.max_rows]
 
     def __len__(self) -> int:
         return len(self.array)
@@ -46,12 +47,30 @@ class TokenFile:
         return self.array[rows]
 
 
+def summary(rows: TokenFile | np.ndarray, text: int) -> np.ndarray:
+    """[rows, 3]: a checksum of each row's text, one of its frames, and its highest id. A negative id is very high."""
+    table, checksum = np.zeros((len(rows), 3), np.uint64), xxhash.xxh3_64_intdigest
+    for start in console.progress(range(0, len(rows), 1024), desc="Reading tokens", unit="1024 rows"):
+        part = rows[start : start + 1024].astype(np.uint64)
+        table[start : start + 1024, :2] = [(checksum(row[:text].data), checksum(row[text:].data)) for row in part]
+        table[start : start + 1024, 2] = part.max(axis=1)
+    return table
+
+
+def kept_summary(file: TokenFile, text: int) -> np.ndarray:
+    """A file may be far larger than memory, so it is read through once, and again only when it has changed."""
+    status = file.path.stat()
+    key = repr((file.path.resolve(), status.st_size, status.st_ctime_ns, text, file.length, len(file))).encode()
+    folder = storage.cached_folder("tokens", key, lambda draft: np.save(draft / "summary.npy", summary(file, text)))
+    return np.load(folder / "summary.npy")
+
+
 class TokenSource(Source):
-    def __init__(self, name: str, rows: TokenFile | np.ndarray, tokenizer: VideoTokenizer | None) -> None:
-        """A file may be far larger than memory, so its checksum is of a thousand rows across it."""
-        checksum = xxhash.xxh3_64_hexdigest(rows[:: len(rows) // 1000 + 1].astype(np.int32).tobytes())
+    def __init__(self, name: str, rows: TokenFile | np.ndarray, text: int, tokenizer: VideoTokenizer | None) -> None:
+        table = kept_summary(rows, text) if isinstance(rows, TokenFile) else summary(rows, text)
+        checksum = xxhash.xxh3_64_hexdigest(table.tobytes())
         super().__init__(name, rows, formats.Reading(), text_hash=checksum)  # type: ignore[arg-type]
-        self.tokenizer = tokenizer
+        self.tokenizer, self.clips, self.highest = tokenizer, table[:, 1], table[:, 2]
 
     def where(self, row: int) -> str:
         return f"{self.name}, row {row + 1}"
@@ -60,21 +79,25 @@ class TokenSource(Source):
         caption = self.tokenizer.caption(self.rows[row]) if self.tokenizer else ""
         return [Example((), ((caption, ""),), (), id=row + 1, where=self.where(row))]
 
-    def indexed(self, has_frames: bool = True) -> Examples:
+    def indexed(self) -> Examples:
         index = np.zeros(len(self.rows), ENTRY)
         index["row"] = index["group"] = np.arange(len(index))
-        index["answer_bytes"] = has_frames
         return Examples([self], index)
 
 
-def read(path: Path, length: int) -> Examples:
+def read(path: Path, layout: Layout, max_rows: int | None = None) -> Examples:
     """A file, or all such files of a folder. A tokenizer that lies beside them is theirs."""
-    paths = sorted(
-        file for file in (path.glob("[!.]*") if path.is_dir() else [path]) if file.suffix.lower() in SUFFIXES
+    found = path.glob("[!.]*") if path.is_dir() else [path]
+    if not (paths := sorted(file for file in found if file.suffix.lower() in SUFFIXES and file.is_file())):
+        maker = scripts_folder.command("tokenize")
+        raise UserError(f"{path} is no .npy or .bin file of tokens, or a folder of them; `{maker}` makes them")
+    tokenizer, files = (
+        VideoTokenizer.load(paths[0].parent),
+        [TokenFile(file, layout.length, max_rows) for file in paths],
     )
-    if not paths:
-        raise UserError(
-            f"{path} is no .npy or .bin file of tokens, or folder of them; docs/recipes/text_to_video.md makes some"
-        )
-    tokenizer = VideoTokenizer.load(paths[0].parent)
-    return Examples.join([TokenSource(str(file), TokenFile(file, length), tokenizer).indexed() for file in paths])
+    sources = [TokenSource(str(file.path), file, layout.text, tokenizer) for file in files]
+    whole = Examples.join([source.indexed() for source in sources])
+    # Rows with the same frames form a group, so that a split keeps them on one side.
+    whole.index["group"] = np.unique(np.concatenate([source.clips for source in sources]), return_inverse=True)[1]
+    whole.index["answer_bytes"] = 1
+    return whole
