@@ -16,7 +16,8 @@ import torch.nn.functional as F
 import transformers as hf
 from PIL import Image, ImageOps
 
-Job, Rows = SimpleNamespace, list[dict[str, Any]]
+Job = SimpleNamespace
+Rows = list[dict[str, Any]]
 
 
 class Scorer(torch.nn.Module):

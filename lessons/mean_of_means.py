@@ -17,6 +17,7 @@ def lesson(rank: int) -> None:
     def error(loss: torch.Tensor) -> float:
         model.zero_grad()
         loss.backward()  # DDP averages the two ranks' gradients
+        assert model.weight.grad is not None
         return round(float((model.weight.grad - true).norm() / true.norm()), 5)
 
     wrong = error(F.cross_entropy(parallel(inputs[own]), targets[own]))  # a mean on each rank

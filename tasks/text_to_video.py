@@ -194,7 +194,7 @@ class Task(evaluate.Task):
         starts = np.cumsum([0, *map(len, highest)])
         bad = np.concatenate(highest)[starts[examples.index["source"]] + examples.index["row"]] >= self.vocabulary
         self.faults += [
-            f"{examples.where(n)}: a token is outside 0 to {self.vocabulary - 1}" for n in np.flatnonzero(bad)
+            f"{examples.where(n)}: a token is outside 0 to {self.vocabulary - 1}" for n in np.flatnonzero(bad).tolist()
         ]
         return examples.select(~bad)
 

@@ -9,10 +9,12 @@ import fake_hub
 import pytest
 import torch
 from peft import PeftModel
-from support import FAMILIES, argv, metrics, plain_inputs, read_rows, run, script, train
+from PIL import Image
+from support import FAMILIES, MAIN_FAMILIES, NO_DROPOUT, argv, metrics, plain_inputs, read_rows, run, script, train
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import data
+import evaluate
 from vlm_ddp import export, sources
 
 
@@ -142,3 +144,17 @@ def test_pushing_is_private_checked_first_and_leaves_the_training_state_at_home(
     assert not any(
         fake_hub.TOKEN.encode() in file.read_bytes() for file in (tmp_path / "model").rglob("*") if file.is_file()
     )
+
+
+@pytest.mark.parametrize("mode", [(), ("--use-lora",)], ids=["full", "lora"])
+@pytest.mark.parametrize("family", MAIN_FAMILIES)
+def test_the_code_on_a_model_card_gives_the_answer_of_evaluate(tiny, docs, tmp_path, capsys, family, mode):
+    more = ("--prompt-template", 'Say "briefly": {question}', "--epochs", 30, "--lr", 1e-2, "--no-validation", *mode)
+    checkpoint = train(tiny(family), docs, tmp_path / "run", *more, *NO_DROPOUT) / "epoch_30"
+    code = (checkpoint / "README.md").read_text().partition("```python")[2].partition("```")[0]
+    capsys.readouterr()
+    exec(code, {"NAME": checkpoint, "IMAGE": Image.open(image := docs / "images/0.png")})
+    plain = capsys.readouterr().out
+    words = ["--model", checkpoint, "--image", image, "--question", "What is the total?", "--precision", "fp32"]
+    run(list(map(str, words)), main=evaluate.main)
+    assert capsys.readouterr().out == plain != "\n"

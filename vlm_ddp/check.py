@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from vlm_ddp import console, splits
+from vlm_ddp import console, formats, splits
 from vlm_ddp.console import log
 from vlm_ddp.errors import BadRow, UserError
 from vlm_ddp.example import Media
@@ -23,9 +23,10 @@ def check(sets: Sequence[Examples], prompter: Prompter, skip: bool, labelled: bo
     for note, count in sum((source.reading.notes for source in sources), Counter[str]()).items():
         log.info(f"{count:,} {note}.")
     layouts = [layout for source in sources if not source.reading.parse for layout in source.reading.layouts.values()]
-    for role, words in {"fields": "One question for each of the columns", "unused": "Not used: the columns"}.items():
-        for columns in dict.fromkeys(", ".join(layout[role]) for layout in layouts if role in layout):
-            log.info(f"{words} {columns}.")
+    for columns in dict.fromkeys(tuple(layout["fields"]) for layout in layouts if "fields" in layout):
+        log.info(f"Each column answers a question: {' '.join(map(formats.field_question, columns))}")
+    for columns in dict.fromkeys(tuple(layout["unused"]) for layout in layouts if "unused" in layout):
+        log.info(f"Not used: the columns {', '.join(columns)}.")
 
     found = [(source.lenient, fault) for source in sources for fault in source.faults]
     for examples in sets:

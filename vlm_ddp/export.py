@@ -5,13 +5,12 @@ python -m vlm_ddp.export model_checkpoints/NAME/epoch_3 --output merged
 
 import json
 import shutil
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from vlm_ddp import adapters, card, checkpoints, console, flags, storage, upload, weights
+from vlm_ddp import adapters, card, checkpoints, console, flags, launch, storage, upload, weights
 from vlm_ddp.errors import UserError, one_line_errors
 
 
@@ -52,4 +51,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    launch.leave(main())

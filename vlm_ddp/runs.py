@@ -248,6 +248,7 @@ class Run:
 
 
 def change(key: str, before: Any, now: Any) -> str:
+    before, now = ("not given" if value is None else value for value in (before, now))
     return f"--{key.replace('_', '-')} was {before} and is {now}"
 
 

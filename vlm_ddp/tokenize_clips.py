@@ -6,7 +6,6 @@ Each file has the columns `video` and `caption`, and becomes tokens/NAME.npy. Th
 saves it there. Later calls with the same --output use that one, so that all the rows can be mixed.
 """
 
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from vlm_ddp import check, console, flags, scripts_folder, sources, splits, storage
+from vlm_ddp import check, console, flags, launch, scripts_folder, sources, splits, storage
 from vlm_ddp.errors import BadRow, UserError, one_line_errors
 from vlm_ddp.index import Examples
 from vlm_ddp.video import Clip
@@ -96,4 +95,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    launch.leave(main())
