@@ -48,7 +48,8 @@ def parse(classes: Sequence[str], row: Any, reading: formats.Reading) -> list[Ex
 
 
 def label(cell: Any, column: str, classes: Sequence[str]) -> str:
-    typed = formats.text(cell)
+    if not (typed := formats.text(cell)):
+        raise BadRow(f"its {column!r} is empty")
     if classes:
         if found := [name for name in classes if name.casefold() in (typed.casefold(), typed.removesuffix(".0"))]:
             return found[0]

@@ -39,9 +39,10 @@ def setup(speaks: bool = True, file: Path | None = None) -> None:
         log.addHandler(logging.FileHandler(file, encoding="utf-8"))
 
 
-def progress(iterable: Any = None, **options: Any) -> tqdm:
-    """A bar for preparation work, which shows only if the work takes a while."""
-    return tqdm(iterable, delay=1, leave=False, dynamic_ncols=True, **options)
+def progress(iterable: Any = None, delay: float = 1, **options: Any) -> tqdm:
+    """A bar that shows once the work has taken `delay` seconds."""
+    interval = 0.1 if sys.stderr.isatty() else 60  # in a file, every update stays
+    return tqdm(iterable, delay=delay, leave=False, dynamic_ncols=True, mininterval=interval, **options)
 
 
 def size(count: float) -> str:

@@ -8,9 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
-from vlm_ddp import checkpoints, flags, mixture, report, runs, scripts_folder, storage, upload
+from vlm_ddp import checkpoints, console, flags, mixture, report, runs, scripts_folder, storage, upload
 from vlm_ddp.console import log
 from vlm_ddp.errors import EXIT_STOPPED, UserError
 from vlm_ddp.index import Examples
@@ -28,14 +26,8 @@ class Journal:
         self.trackers = (
             Trackers(run.args, run.folder, progress.tracker_id, run.world_size, progress.step) if first else None
         )
-        self.bar = tqdm(
-            total=run.total_steps,
-            initial=progress.step,
-            unit="step",
-            disable=not first,
-            dynamic_ncols=True,
-            leave=False,
-            mininterval=0.1 if sys.stderr.isatty() else 60,  # in a file, every update stays
+        self.bar = console.progress(
+            delay=0, total=run.total_steps, initial=progress.step, unit="step", disable=not first
         )
         self.lines_shown = 0
 

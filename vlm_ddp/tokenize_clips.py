@@ -6,33 +6,47 @@ Each file has the columns `video` and `caption`, and becomes tokens/NAME.npy. Th
 saves it there. Later calls with the same --output use that one, so that all the rows can be mixed.
 """
 
+import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 from vlm_ddp import check, console, flags, launch, scripts_folder, sources, splits, storage
 from vlm_ddp.errors import BadRow, UserError, one_line_errors
+from vlm_ddp.example import Example
 from vlm_ddp.index import Examples
 from vlm_ddp.video import Clip
 from vlm_ddp.video_tokenizer import Layout, VideoTokenizer, patches
 
-PATCHES_TO_LEARN_FROM = 200_000
+PATCHES_TO_LEARN_FROM = 100_000
 
 
-def captioned(examples: Examples, layout: Layout, faults: list[str]) -> Iterator[tuple[int, str, list[Image.Image]]]:
-    for number in console.progress(range(len(examples)), desc="Reading clips", unit="clip"):
-        example = examples.example(number)
-        try:
-            if len(example.images) != 1 or not isinstance(clip := example.images[0], Clip) or not example.answers:
-                raise BadRow("it needs one clip under 'video', and a 'caption'")
-            if len(frames := clip.sample(layout.frames).images) < layout.frames:
-                raise BadRow(f"{clip} has {len(frames)} frames, and the layout takes {layout.frames}")
-            yield number, example.answers[0], frames
-        except BadRow as error:
-            faults.append(f"{examples.where(number)}: {error}")
+def cut_up(example: Example, layout: Layout, patch: int) -> torch.Tensor:
+    if len(example.images) != 1 or not isinstance(clip := example.images[0], Clip) or not example.answers:
+        raise BadRow("it needs one clip under 'video', and a 'caption'")
+    if len(frames := clip.sample(layout.frames).images) < layout.frames:
+        raise BadRow(f"{clip} has {len(frames)} frames, and the layout takes {layout.frames}")
+    return patches(frames, layout.side, patch)
+
+
+def captioned(examples: Examples, layout: Layout, patch: int, faults: list[str]) -> Iterator[tuple[int, str, Any]]:
+    """(number, caption, patches) of each good row. Clips are decoded on threads, some dozens at a time."""
+    bar = console.progress(total=len(examples), desc="Reading clips", unit="clip")
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads, bar:
+        for start in range(0, len(examples), 64):
+            some = [examples.example(number) for number in range(start, min(start + 64, len(examples)))]
+            jobs = [threads.submit(cut_up, example, layout, patch) for example in some]
+            wait(jobs)  # torch's own threads would fight these for the cores
+            for number, (example, job) in enumerate(zip(some, jobs, strict=True), start):
+                try:
+                    yield number, example.turns[-1][1], job.result()
+                except BadRow as error:
+                    faults.append(f"{example.where}: {error}")
+            bar.update(len(some))
 
 
 def refuse(faults: list[str]) -> None:
@@ -43,7 +57,7 @@ def refuse(faults: list[str]) -> None:
 def learn(whole: Examples, layout: Layout, codes: int, patch: int) -> VideoTokenizer:
     faults = [fault for source in whole.sources for fault in source.faults]
     some = splits.subset(whole, max(1, PATCHES_TO_LEARN_FROM // (layout.length - layout.text)))
-    points = [patches(frames, layout.side, patch) for _, _, frames in captioned(some, layout, faults)]
+    points = [frames for _, _, frames in captioned(some, layout, patch, faults)]
     refuse(faults)
     captions = [whole.example(number).turns[-1][1] for number in range(len(whole))]
     return VideoTokenizer.learn(captions, torch.cat(points), layout, codes)
@@ -53,7 +67,7 @@ def write_rows(examples: Examples, tokenizer: VideoTokenizer, path: Path) -> Non
     faults = [fault for source in examples.sources for fault in source.faults]
     with storage.drafted(path) as draft:
         rows = np.lib.format.open_memmap(draft, "w+", np.int32, (len(examples), tokenizer.layout.length))
-        for number, caption, frames in captioned(examples, tokenizer.layout, faults):
+        for number, caption, frames in captioned(examples, tokenizer.layout, tokenizer.codebook.shape[1], faults):
             try:
                 rows[number] = tokenizer.encode(caption, frames)
             except BadRow as error:

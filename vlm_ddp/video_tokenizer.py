@@ -53,8 +53,11 @@ def patches(frames: Sequence[Image.Image], side: int, patch: int) -> torch.Tenso
 
 
 def nearest(points: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:
+    """By |c|^2 - 2 p.c, which orders centres as the distance does, in one matrix product."""
     centres = centres.flatten(1).float()
-    return torch.cat([torch.cdist(part.flatten(1).float(), centres).argmin(1) for part in points.split(4096)])
+    squares = centres.square().sum(1)
+    scores = (torch.addmm(squares, part.flatten(1).float(), centres.T, alpha=-2) for part in points.split(1024))
+    return torch.from_numpy(np.concatenate([part.numpy().argmin(1) for part in scores]))
 
 
 def k_means(points: torch.Tensor, count: int, rounds: int = 10) -> torch.Tensor:
@@ -105,16 +108,16 @@ class VideoTokenizer:
     def vocabulary(self) -> int:
         return self.codes + self.words.get_vocab_size()
 
-    def encode(self, caption: str, frames: Sequence[Image.Image] = ()) -> np.ndarray:
-        """A row. Without frames, their places hold zeros."""
+    def encode(self, caption: str, frames: torch.Tensor | None = None) -> np.ndarray:
+        """A row. `frames` come from `patches`; without them, their places hold zeros."""
         self.words.encode_special_tokens = True  # a typed <pad> stays text
         ids, layout = self.words.encode(caption).ids, self.layout
         if len(ids) > layout.text:
             raise BadRow(f"the caption has {len(ids)} tokens, and the layout has room for {layout.text}")
         row = np.zeros(layout.length, np.int32)
         row[: layout.text] = np.array([0] * (layout.text - len(ids)) + ids) + self.codes
-        if frames:
-            row[layout.text :] = nearest(patches(frames, layout.side, self.codebook.shape[1]), self.codebook).numpy()
+        if frames is not None:
+            row[layout.text :] = nearest(frames, self.codebook).numpy()
         return row
 
     def caption(self, row: np.ndarray) -> str:
