@@ -74,8 +74,10 @@ class Transformer(models.VisionLanguageModel):
 class TokenSplits(data.Splits):
     def __init__(self, dataset: str, options: sources.Options, layout: Layout) -> None:
         kind, _, name = dataset.partition(":")
-        self.path = demo.folder("moving") / (name and f"{name}.npy") if kind == "demo" else Path(dataset)
-        self.kind, self.name = "tokens", name or kind if kind == "demo" else sources.name_of(self.path)
+        if kind == "demo" and name not in ("squares", "discs"):
+            raise UserError(f"this task's drawn data is demo:squares and demo:discs, not {dataset}")
+        self.path = demo.folder("moving") / f"{name}.npy" if kind == "demo" else Path(dataset)
+        self.kind, self.name = "tokens", sources.name_of(self.path)
         self.options, self.layout, self.own, self.made = options, layout, ["all"], {}
         if options.split_by:
             raise UserError("--split-by needs a column, and rows of tokens have none")

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import FAMILIES, MAIN_FAMILIES, NO_DROPOUT, argv, assert_same_metrics, assert_same_weights, metrics, script
 from test_resume import cut_back
+from test_tasks import TASKS, task_words
 
 GPUS = torch.cuda.device_count()
 pytestmark = pytest.mark.skipif(not GPUS, reason="needs a GPU, and VLM_DDP_TEST_CUDA=1")
@@ -92,3 +93,12 @@ def test_with_deterministic_kernels_a_resume_is_bit_for_bit(tiny, docs, tmp_path
     whole = train(tiny(family), docs, tmp_path / "whole", *words)
     resumed = train(tiny(family), docs, cut_back(whole, tmp_path / "resumed", 5), *words)
     assert_same_weights(whole / "epoch_2", resumed / "epoch_2")
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_each_task_on_the_gpu_matches_the_cpu_and_runs_in_half_precision(tiny, docs, tmp_path, task):
+    model, dataset, *words = task_words(task, tmp_path, tiny, docs)
+    on_cpu = train(model, dataset, tmp_path / "cpu", *words, *SAME, CUDA_VISIBLE_DEVICES="")
+    assert_same_metrics(on_cpu, train(model, dataset, tmp_path / "gpu", *words, *SAME), 1e-4)
+    half = train(model, dataset, tmp_path / "half", *words, *NO_DROPOUT, "--precision", "fp16")
+    assert metrics(half)[1]["train_loss"] == pytest.approx(metrics(on_cpu)[1]["train_loss"], rel=0.02)

@@ -3,7 +3,7 @@
 import pytest
 from safetensors.torch import load_file
 from samples import SMALL_TRANSFORMER, write_scored_clips, write_token_rows, write_tower
-from support import NO_DROPOUT, assert_same_metrics, assert_same_weights, train
+from support import NO_DROPOUT, assert_same_metrics, assert_same_weights, metrics, train
 from test_resume import cut_back
 from torch.testing import assert_close
 
@@ -51,6 +51,13 @@ def assert_same_run(a, b, tolerance):
 def test_every_layout_matches_one_process(alone, tmp_path, layout):
     (one, like), (ranks, *more) = alone, LAYOUTS[layout]
     assert_same_run(one, like(tmp_path / "run", *more, ranks=ranks), 1e-5)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_with_activation_checkpointing_stays_close(alone, tmp_path, precision):
+    one, like = alone
+    half = like(tmp_path / "run", "--precision", precision, "--activation-checkpointing", "--num-workers", 1)
+    assert metrics(half)[1]["train_loss"] == pytest.approx(metrics(one)[1]["train_loss"], rel=0.05)
 
 
 def test_a_resume_is_bit_for_bit(alone, tmp_path):

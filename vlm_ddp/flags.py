@@ -78,8 +78,11 @@ class Parser(argparse.ArgumentParser):
 
 def read_config(name: str) -> dict[str, Any]:
     """A file, or the name of a recipe. Data that isn't in the current folder is looked for beside the file."""
-    path, recipe = Path(name), (scripts_folder.RECIPES / name.removeprefix("recipes/")).with_suffix(".yaml")
-    settings = read_settings(path := recipe if not path.is_file() and recipe.is_file() else path)
+    recipes = {file.stem: file for file in scripts_folder.RECIPES.glob("*.yaml")}
+    path = Path(name)
+    if not path.is_file():
+        path = recipes.get(name.removeprefix("recipes/").removesuffix(".yaml"), path)
+    settings = read_settings(path)
     for key in ("dataset", "prompts_file"):
         if (value := str(settings.get(key))) and not Path(value).exists() and (path.parent / value).is_file():
             settings[key] = str(path.parent / value)

@@ -94,12 +94,8 @@ def by_role(row: Any, reading: Reading) -> tuple[Row, tuple[Media, ...]]:
                 break
     if reading.sheet:
         cells = {role: from_cell(role, layout[role][0], value) for role, value in cells.items()}
-    if (
-        reading.sheet
-        and (shown := layout.get("image") or layout.get("video"))
-        and not cells.keys() & {"image", "video"}
-    ):
-        raise BadRow(f"the {shown[0]!r} cell is empty; for a row of text alone, write [] there")
+        if (shown := layout.get("image") or layout.get("video")) and not cells.keys() & {"image", "video"}:
+            raise BadRow(f"the {shown[0]!r} cell is empty; for a row of text alone, write [] there")
     if cells.get("video") and cells.get("image"):
         image, video = layout["image"][0], layout["video"][0]
         raise BadRow(f"it has an image and a clip; choose with --columns image={image} or --columns video={video}")

@@ -205,7 +205,8 @@ def explain(error: Exception, who: str) -> tuple[int, str]:
         advice = "The same command, with the run's --run-name, resumes."
         return EXIT_FAILED, f"error: {who}lost contact with the other ranks. {advice}\n{first_line(error)}"
     details = "".join(traceback.format_exception(error))
-    if "in rebuild_storage_fd" in details and isinstance(error, EOFError | ConnectionError | FileNotFoundError):
+    cut_short = isinstance(error, EOFError | OSError) and getattr(error, "errno", None) != errno.EMFILE
+    if cut_short and ("in rebuild_storage_fd" in details or "in _try_get_data" in details):
         # A worker hands over its tensors through a socket. If it dies just then, the loader hasn't noticed yet.
         return EXIT_FAILED, f"error: {who}a DataLoader worker died. If memory ran out, lower --num-workers."
     return EXIT_FAILED, f"error: {who}{type(error).__name__}: {first_line(error)}\n\n{details}"

@@ -243,7 +243,7 @@ class Run:
         if not any(word.partition("=")[0] == "--run-name" for word in words):
             words += ["--run-name", self.args.run_name]
         if os.environ.get(scripts_folder.LAUNCHED):
-            return f"{scripts_folder.command('train')} {shlex.join(words)}"
+            return "torchrun ... --no-python " * launch.under_torchrun() + shlex.join(["vlm-ddp", "train", *words])
         return ("torchrun ... " if launch.under_torchrun() else "python ") + shlex.join([sys.argv[0], *words])
 
 
