@@ -176,18 +176,9 @@ class VisionLanguageModel(nn.Module):
         return self
 
     def use_cache(self, prompter: Prompter, gigabytes: float | None, writers: int) -> None:
-        if "vision" in self.trained or not self.parts.vision or gigabytes == 0:
-            return
-        before_cut = ["vision"] if "projector" in self.trained else ["vision", "projector"]
-        tensors = [tensor for name, tensor in self.net.state_dict().items() if self.parts.of(name) in before_cut]
-        config = self.net.config.to_dict()
-        for settings in (config, config["vision_config"]):  # a checkpoint shares the features of its base model
-            for name in ("text_config", "_name_or_path", "architectures", "dtype"):
-                settings.pop(name, None)
-        computing = (before_cut, self.dtype, tensors[0].device.type, self.net.config._attn_implementation)
-        self.cache = feature_cache.FeatureCache(
-            feature_cache.key(tensors, (config, prompter.preprocessing(), computing)), gigabytes, writers
-        )
+        if self.parts.vision and "vision" not in self.trained and gigabytes != 0:
+            key = feature_cache.key(self, prompter.preprocessing())
+            self.cache = feature_cache.FeatureCache(key, gigabytes, writers)
 
 
 class Florence2(VisionLanguageModel):

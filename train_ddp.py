@@ -56,7 +56,7 @@ from vlm_ddp.ranks import Ranks
 
 def main(argv: Sequence[str] | None = None) -> int:
     with one_line_errors():
-        args = flags.parse_train(argv, __doc__, evaluate.find_task(flags.task_named(argv)))
+        args = flags.parse_train(argv, __doc__, task=evaluate.find_task(flags.task_named(argv)))  # it may add flags
         console.setup(speaks=launch.is_first())
         if args.preview:
             task, _, train_set, val_sets = load_data(args)
@@ -225,6 +225,7 @@ def make_optimizer(
 
 
 def loop(job: Job, state: State) -> None:
+    """Epochs and steps. docs/walkthrough.md follows one step through here."""
     args, progress, total_steps = job.run.args, job.run.progress, job.run.total_steps
     ranks, model, meter = state.ranks, state.model, state.meter
     # GroupedSampler is our DistributedSampler. It yields this rank's share of each global batch.
@@ -247,6 +248,7 @@ def loop(job: Job, state: State) -> None:
         sampler.set_epoch(progress.epoch, progress.offset, steps_left=total_steps - progress.step)
         for share in meter.timed(loader):
             now = time.time()
+            # One small exchange adds up the step's targets, and carries any rank's wish to stop or to save.
             totals = ranks.agree(share, stop=now > job.deadline, save=now > state.last_saved + 60 * args.save_minutes)
             summed_loss, norm = train_step(job, state, collator.padded(share, totals.passes), totals.targets)
             progress.advance(sampler.epoch_size, totals)
@@ -325,6 +327,7 @@ def save(job: Job, state: State) -> None:
 
 
 def conclude(job: Job, stop: stopping.Stop | None) -> int:
+    """The report, the closing words and the exit status."""
     return journal.conclude(job.run, job.train_set, job.val_sets, stop, job.task.try_out)
 
 

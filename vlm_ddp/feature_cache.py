@@ -4,11 +4,11 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
@@ -22,8 +22,16 @@ from vlm_ddp.prompts import Page
 MAX_BYTES = 50 * 10**9
 
 
-def key(tensors: Iterable[Tensor], settings: object) -> str:
+def key(model: Any, preprocessing: object) -> str:
     """Names everything but the image that the features depend on, down to the code that decodes it."""
+    before_cut = ["vision"] if "projector" in model.trained else ["vision", "projector"]
+    tensors = [tensor for name, tensor in model.net.state_dict().items() if model.parts.of(name) in before_cut]
+    config = model.net.config.to_dict()
+    for part in (config, config["vision_config"]):  # a checkpoint shares the features of its base model
+        for name in ("text_config", "_name_or_path", "architectures", "dtype"):
+            part.pop(name, None)
+    computing = (before_cut, model.dtype, tensors[0].device.type, model.net.config._attn_implementation)
+    settings = (config, preprocessing, computing)
     libraries = [version(name) for name in ("torch", "torchvision", "transformers", "pillow", "pypdfium2")]
     decoders = Path(images.__file__).read_bytes() + Path(video.__file__).read_bytes()
     hasher = xxhash.xxh3_128(repr((settings, libraries)).encode() + decoders)

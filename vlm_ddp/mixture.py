@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from vlm_ddp.errors import UserError
-from vlm_ddp.flags import parse_ratios, read_settings
+from vlm_ddp.flags import parse_ratios
 from vlm_ddp.index import Examples
+from vlm_ddp.parsing import read_settings
 from vlm_ddp.sources import Options
 
 OPTIONS = {field.name for field in dataclasses.fields(Options)} - {"parse"}

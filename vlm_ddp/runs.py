@@ -24,7 +24,7 @@ import torch.distributed as dist
 import yaml
 from filelock import FileLock, Timeout
 
-from vlm_ddp import checkpoints, flags, launch, scripts_folder, storage, weights
+from vlm_ddp import checkpoints, flags, launch, parsing, scripts_folder, storage, weights
 from vlm_ddp.console import log
 from vlm_ddp.errors import UserError
 from vlm_ddp.progress import Progress
@@ -226,7 +226,7 @@ class Run:
     def announce(self) -> None:
         if self.args.config:
             now = flags.settings(self.args)
-            listed = ", ".join(f"{key}={now[key]}" for key in flags.read_config(self.args.config) if now.get(key))
+            listed = ", ".join(f"{key}={now[key]}" for key in parsing.read_config(self.args.config) if now.get(key))
             log.info(textwrap.fill(f"Settings: {listed}.", 120, subsequent_indent="  ", break_on_hyphens=False))
         if not self.saved:
             return
