@@ -3,7 +3,7 @@ dataset: demo:florence
 model: random:florence2
 batch_size: 16
 epochs: 12
-lr: 1.0e-3
+lr: 5.0e-4
 warmup_ratio: 0.05
 dropout: 0
 max_new_tokens: 16
