@@ -1,5 +1,6 @@
 """Clips: which frames are decoded, the row formats, and question answering on video."""
 
+import multiprocessing
 import sys
 
 import av
@@ -9,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import write_clip
-from support import Parts, assert_equals_plain, noise, plain_inputs, run, train, write_rows
+from support import Parts, assert_equals_plain, finish, noise, plain_inputs, run, train, write_rows
 
 import data
 import evaluate
@@ -60,6 +61,14 @@ def test_sampling_decodes_only_from_the_key_frames_before_the_chosen_ones(long_c
     with av.open(str(next(iter(long_clips)))) as container:
         video.decode(Counting(), 3)
     assert len(decoded) <= 3 * 10  # of 120, with a key frame in every 10
+
+
+def test_a_loader_worker_decodes_after_its_parent_has(long_clips):
+    """A fork has none of its parent's threads, and would wait for them for ever."""
+    clip = encoded(next(iter(long_clips)))
+    assert len(clip.sample(2).images) == 2
+    (worker := multiprocessing.get_context("fork").Process(target=clip.sample, args=(2,))).start()
+    assert finish([worker], timeout=20) == [0]
 
 
 def test_a_clip_recorded_sideways_is_turned_upright(tmp_path):

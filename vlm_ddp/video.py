@@ -124,6 +124,9 @@ def decode(container: Any, count: int) -> Frames:
 
 
 def frames_at(container: Any, times: Sequence[int], keys: Sequence[int]) -> Iterator[Image.Image]:
+    # FFmpeg gets no threads, and not the converter that PyAV shares: a forked loader worker would wait for them.
+    container.streams.video[0].thread_count = 1
+    converter = extras.require("av").video.reformatter.VideoReformatter()
     decoding, reached = iter(list[Any]()), None
     for time in times:
         earlier = keys[: bisect.bisect_right(keys, time)] or keys[:1]
@@ -132,7 +135,8 @@ def frames_at(container: Any, times: Sequence[int], keys: Sequence[int]) -> Iter
         frame = next((frame for frame in decoding if frame.pts >= time), None)
         if frame is None or (reached := frame.pts) != time:
             raise BadRow("is damaged: some frames can't be decoded")
-        yield frame.to_image().rotate(frame.rotation, expand=True)  # phones record sideways, and note the turn
+        image = converter.reformat(frame, format="rgb24", threads=1).to_image()
+        yield image.rotate(frame.rotation, expand=True)  # phones record sideways, and note the turn
 
 
 def decoding_from(container: Any, keys: Sequence[int]) -> Iterator[Any]:
