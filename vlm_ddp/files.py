@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ class Rows:
     table: Any  # a `pyarrow.Table`, or the memory-mapped table of a `datasets.Dataset`
     numbers: np.ndarray | None = None  # of each row, as an editor shows it
     json_lines: bool = False  # one column of JSON texts, which may differ in their keys and types
+    notes: list[str] = field(default_factory=list)  # sentences on how the file was read, shown at the start
 
     @property
     def arrow(self) -> pa.Table:

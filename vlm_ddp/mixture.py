@@ -12,7 +12,7 @@ from vlm_ddp.index import Examples
 from vlm_ddp.parsing import read_settings
 from vlm_ddp.sources import Options
 
-OPTIONS = {field.name for field in dataclasses.fields(Options)} - {"parse"}
+OPTIONS = {field.name for field in dataclasses.fields(Options)} - {"parse", "format_1"}
 
 
 @dataclasses.dataclass

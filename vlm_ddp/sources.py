@@ -28,6 +28,7 @@ class Options:
     split_by: str | None = None
     data_dir: str | None = None
     parse: Any = None  # not a flag: a task's own row format
+    format_1: bool = False  # not a flag: a run of checkpoint format 1 goes on with the examples that it had
 
     @classmethod
     def of(cls, args: Namespace) -> "Options":
