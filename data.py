@@ -7,29 +7,59 @@ group. The sampler keeps a group's questions together, so that the collator prep
 import dataclasses
 import itertools
 import os
+import random
 import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torchvision.transforms import v2
 
-from vlm_ddp import demo, hub, mixture, packing, sources, splits, stopping, storage
-from vlm_ddp.batch import Batch, Share
+from vlm_ddp import checkpoints, demo, hub, mixture, packing, sources, splits, stopping, storage, weights
+from vlm_ddp.batch import Batch, Request, Share
 from vlm_ddp.console import log
 from vlm_ddp.errors import BadRow, UserError
 from vlm_ddp.example import Example, Media
-from vlm_ddp.feature_cache import FeatureCache
 from vlm_ddp.index import Examples
+from vlm_ddp.ledger import TRAIN, Ledger
 from vlm_ddp.prompts import Page, Prompter, Tokens
 from vlm_ddp.sources import Options
 
 DOCVQA, CAULDRON, DOCMATIX = "HuggingFaceM4/DocumentVQA", "HuggingFaceM4/the_cauldron", "HuggingFaceM4/Docmatix"
 BROKEN_CONFIGS = ("clevr_math", "okvqa")  # their rows point at image files that don't exist
 HUB_RATIOS, DEFAULT_RATIOS = (95, 2.5, 2.5), (95, 5, 0)
+
+# `--augment`: the ways in which scans of one page differ. Nothing is cropped or mirrored.
+TILT = v2.RandomRotation(2, v2.InterpolationMode.BILINEAR, expand=True, fill=255)
+EXPOSURE = v2.ColorJitter(brightness=0.15, contrast=0.2, saturation=0.2)
+BLUR = v2.RandomApply([v2.GaussianBlur(3, sigma=(0.1, 0.8))], p=0.3)
+COMPRESSION = v2.RandomApply([v2.JPEG(quality=(50, 95))], p=0.3)
+
+
+def augment(image: Image.Image, args: Namespace, has_boxes: bool) -> Image.Image:
+    """Add your own augmentation here. It gets each training image before the model's processor.
+
+    The generators of `torch`, `random` and `np.random` are seeded from the run's seed, the epoch and
+    the image. So the result is the same on any rank, in any worker, and after a resume.
+    """
+    if args.augment:
+        if not has_boxes:  # coordinates in the text would no longer be right
+            image = TILT(image)
+        image = COMPRESSION(BLUR(EXPOSURE(image)))
+    return image
+
+
+def seed_generators(seed: int, epoch: int, image_key: str) -> None:
+    number = int(np.random.SeedSequence([seed, epoch, int(image_key, 16)]).generate_state(1)[0])
+    torch.default_generator.manual_seed(number)
+    random.seed(number)
+    np.random.seed(number)
 
 
 class DocVQADataset(Examples):
@@ -142,9 +172,12 @@ class Splits:
         )
 
 
-def load(args: Namespace, find: Callable[[str, Options], Splits] = Splits) -> tuple[Examples, dict[str, Examples]]:
+Finder = Callable[[str, Options], Splits]
+
+
+def load(args: Namespace, find: Finder = Splits, options: Options | None = None) -> tuple[Examples, dict[str, Examples]]:
     """The training set, and the validation sets by name."""
-    options = Options.of(args)
+    options = options or Options.of(args)
     if mixture.is_mixture(args.dataset):
         plan = mixture.read(Path(args.dataset), options)
     else:
@@ -173,6 +206,31 @@ def load(args: Namespace, find: Callable[[str, Options], Splits] = Splits) -> tu
     return train_set, val_sets
 
 
+def ledger_of(checkpoint: Path, dataset: str | None, find: Finder) -> Ledger | None:
+    """The images that a checkpoint has trained on. None if it has trained on unknown ones.
+
+    Format 1 didn't store them. They are found again if its data is unchanged, there or at `dataset`.
+    """
+    if weights.read_info(checkpoint).get("format") != 1:
+        return Ledger.read(checkpoint)
+    if not (checkpoint / checkpoints.STATE).exists():
+        return None
+    state = checkpoints.read_state(checkpoint)
+    trained_on = state["settings"]["dataset"]
+    for place in dict.fromkeys(filter(None, (dataset, trained_on))):
+        if place.partition(":")[0] in ("docvqa", "cauldron", "vqainstruct"):
+            continue  # their splits are fixed, and their training data is too large to fetch for this
+        if place == dataset or Path(place).exists():
+            args = Namespace(**state["settings"] | {"dataset": place})
+            options = Options.of(args, format_1=True)
+            with suppress(UserError):
+                train_set, _ = load(args, find, options)
+                if train_set.identity() == state["identity"]["dataset"]:
+                    options.ledger.record(train_set, TRAIN)
+                    return Ledger(options.ledger.lines())
+    return None
+
+
 def within_image_limit(examples: Examples, prompter: Prompter) -> Examples:
     """The named Hub datasets run on any model as they are. In a user's own data such a row is a bad row."""
     index = examples.index
@@ -186,10 +244,6 @@ def within_image_limit(examples: Examples, prompter: Prompter) -> Examples:
             f"Leaving out {rows:,} rows ({dropped.sum():,} questions) with more than {prompter.max_images} images."
         )
     return examples.select(~dropped)
-
-
-# Which examples a rank loads for one step, and for each whether its images will be seen again.
-Request = tuple[np.ndarray, np.ndarray]
 
 
 class GroupedSampler(DistributedSampler):
@@ -244,7 +298,7 @@ class GroupedSampler(DistributedSampler):
         for start in range(0, len(order), self.global_batch):
             cuts = start + self.cuts(order[start : start + self.global_batch])
             share = order[cuts[self.rank] : cuts[self.rank + 1]]
-            yield share, last_seen[groups[share]] >= cuts[self.rank + 1]
+            yield Request(share, last_seen[groups[share]] >= cuts[self.rank + 1], self.epoch)
 
     def cuts(self, batch: np.ndarray) -> np.ndarray:
         """Where the ranks' shares meet: at equal counts, or at equal work if the slowest rank then ends sooner."""
@@ -277,32 +331,39 @@ class Collator(Dataset):
     prompter: Prompter
     args: Namespace
     batch_size: int
-    cache: FeatureCache | None = None
     needs_image: bool = False  # vision weights train, so every pass must give them a gradient, if only a zero
     loss: bool = True
-    generate: bool = False
+    generate: int = 0  # the most tokens of an answer, if the batches are to have prompts
+    training: bool = False  # only then are images augmented
 
     def __getitem__(self, request: Request) -> Share:
-        share, pages = Share(), dict[Media, Page]()
+        share, pages = Share(request), dict[Media, Page]()
         members: list[Member] = []
-        for number, again in zip(request[0].tolist(), request[1].tolist(), strict=True):
+        for number, again in zip(request.numbers.tolist(), request.again.tolist(), strict=True):
             try:
                 example = self.examples.example(number)
-                own = [self.page(picture, pages, again) for picture in example.images]
+                own = [self.page(picture, pages, again, request.epoch) for picture in example.images]
                 member = (number, *self.encode(example, own))
             except BadRow as error:
                 share.bad_rows.append(f"{self.examples.where(number)}: {error}")
                 share.fatal |= not (self.args.skip_bad_rows or self.examples.source(number).lenient)
+                continue
+            share.shortened += self.is_shortened(example, member)
+            if not member[1] and not member[2] and self.training:  # no turn of it fits
                 continue
             if members and not self.fits([*members, member]):
                 share.batches.append(self.batch(members))
                 members = []
             members.append(member)
             share.tokens += sum(len(sequence.ids) for sequence in member[1])
-            share.shortened += any(sequence.cut for sequence in member[1] + member[2])
         if members:
             share.batches.append(self.batch(members))
         return self.counted(share)
+
+    def is_shortened(self, example: Example, member: Member) -> bool:
+        _, inputs, prompts = member
+        lost_turns = self.loss and len(inputs) < self.prompter.sequences_for(example)
+        return lost_turns or any(sequence.cut for sequence in inputs + prompts)
 
     def counted(self, share: Share) -> Share:
         numbers = [number for batch in share.batches for number in batch.numbers]
@@ -321,14 +382,18 @@ class Collator(Dataset):
         images = max(1, min(self.args.pack_images, self.args.pack_tokens // tokens))
         return min(self.batch_size, images * len(self.examples) // len(self.examples.firsts()))
 
-    def page(self, picture: Media, pages: dict[Media, Page], again: bool) -> Page:
+    def page(self, picture: Media, pages: dict[Media, Page], again: bool, epoch: int = 0) -> Page:
+        """Decode, augment and process an image, once for all its questions."""
         if picture not in pages:
-            picture_key = picture.digest()
-            page = self.cache.read(picture_key) if self.cache else None  # a hit skips decoding as well
-            pages[picture] = page or self.prompter.open(picture, picture_key)
-            pages[picture].keep = again
-        else:
-            pages[picture].keep |= again
+            key = picture.digest()
+
+            def augmented(image: Image.Image) -> Image.Image:
+                seed_generators(self.args.seed, epoch, key)  # a clip's frames all change alike
+                return augment(image, self.args, any(source.has_boxes for source in self.examples.sources))
+
+            pages[picture] = self.prompter.open(picture, key, augmented if self.training else None)
+        if again and not (self.training and self.args.augment):  # or it will have other pixels next time
+            pages[picture].keep = True
         return pages[picture]
 
     def encode(self, example: Example, pages: list[Page]) -> tuple[list[Tokens], list[Tokens]]:
@@ -336,7 +401,7 @@ class Collator(Dataset):
             raise BadRow("there is no answer")
         return (
             self.prompter.encode(example, pages) if self.loss else [],
-            self.prompter.encode(example, pages, generate=self.args.max_new_tokens) if self.generate else [],
+            [self.prompter.prompt(example, pages, self.generate)] if self.generate else [],
         )
 
     def fits(self, members: list[Member]) -> bool:
@@ -362,8 +427,9 @@ class Collator(Dataset):
         return Batch(
             numbers=[number for number, _, _ in members],
             pages=pages,
-            inputs=packing.arrange(inputs, self.prompter.config) if self.loss else None,
-            prompts=packing.arrange(prompts, self.prompter.config) if self.generate else None,
+            inputs=packing.arrange(inputs, pages, self.prompter.config) if self.loss else None,
+            prompts=packing.arrange(prompts, pages, self.prompter.config) if self.generate else None,
+            room=[min(self.generate, self.prompter.room_after(prompt)) for prompt in prompts],
         )
 
 

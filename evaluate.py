@@ -15,7 +15,6 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +32,13 @@ from vlm_ddp import (
     console,
     documents,
     flags,
+    interrupting,
     launch,
     mixture,
     preview,
+    remembered,
     report,
+    results,
     sharding,
     sources,
     splits,
@@ -49,6 +51,7 @@ from vlm_ddp.console import log
 from vlm_ddp.errors import EXIT_STOPPED, UserError, one_line_errors
 from vlm_ddp.example import Example
 from vlm_ddp.index import Examples
+from vlm_ddp.ledger import Ledger
 from vlm_ddp.ranks import Ranks
 from vlm_ddp.report import Table
 from vlm_ddp.sampling import Sampling
@@ -79,6 +82,7 @@ class Task:
 
     remembered: tuple[str, ...] = ()  # those of its own flags that a checkpoint keeps, and a resume may not change
     try_out: tuple[str, ...] = ("--image", "PAGE.png", "--question", "What is the total?")
+    main_metric = "anls"  # picks the best checkpoint; higher is better. Without it, the loss does
     family: models.Family | None = None  # by default the model's config decides
     collates = data.Collator
     prompter: Any = None
@@ -86,6 +90,9 @@ class Task:
 
     def __init__(self, args: Namespace) -> None:
         self.args = args
+        self.max_new_tokens = args.max_new_tokens or remembered.SHORTEST_LIMIT
+        self.ledger = Ledger()
+        self.of_the_data: dict[str, Any] = {}
 
     @staticmethod
     def add_flags(parser: flags.Parser) -> None:
@@ -93,25 +100,40 @@ class Task:
 
     def settings(self) -> dict[str, Any]:
         own = {name: getattr(self.args, name) for name in self.remembered}
-        return (self.prompter.settings() if self.prompter else {}) | ({"task_flags": own} if own else {})
+        settings = self.prompter.settings() if self.prompter else {}
+        return settings | self.of_the_data | ({"task_flags": own} if own else {})
+
+    def remember(self, train_set: Examples) -> None:
+        """Work out what a checkpoint keeps of its training data."""
+        if self.prompter:
+            self.max_new_tokens = self.args.max_new_tokens or remembered.answer_limit(train_set, self.prompter)
+            usual = remembered.questions(train_set)
+            self.of_the_data = usual | self.prompter.for_the_card(usual["questions"], usual["system"])
+            self.of_the_data |= {"max_new_tokens": self.max_new_tokens, "vocabulary": self.prompter.vocabulary}
 
     # Examples. All of this runs once per machine, before the ranks meet.
 
     def splits(self, dataset: str, options: sources.Options) -> data.Splits:
         return data.Splits(dataset, options)
 
-    def asked(self, questions: list[str]) -> Examples:
+    def asked(self, stored: weights.Stored, questions: list[str]) -> Examples:
         """What `evaluate.py` is given on its command line."""
-        if not questions or not self.args.image:
-            raise UserError("--image and --question (or --questions-file) go together")
-        return documents.ask(Path(self.args.image), {"texts": [{"user": question} for question in questions]})
+        questions = questions or stored.info.get("questions", [])
+        if not self.args.image:
+            raise UserError("--question and --questions-file need --image")
+        if not questions:
+            raise UserError(f"{self.args.model} has no questions of its own; pass --question or --questions-file")
+        cells = {"texts": [{"user": question} for question in questions], "system": stored.info.get("system")}
+        return documents.ask(Path(self.args.image), cells)
 
     def base_model(self) -> weights.Stored:
         return weights.locate(self.args.model)
 
     def set_up(self, stored: weights.Stored, examples: Examples) -> None:
         self.prompter = models.load_prompter(stored, self.args)
+        self.prompter.cuts_questions = any(source.reading.format_1 for source in examples.sources)
         self.processor = self.prompter.processor
+        self.max_new_tokens = self.args.max_new_tokens or stored.info.get("max_new_tokens", self.max_new_tokens)
 
     def usable(self, examples: Examples) -> Examples:
         return data.within_image_limit(examples, self.prompter)
@@ -125,11 +147,16 @@ class Task:
     # The model, its batches and its loss.
 
     def load_model(self, stored: weights.Stored, ranks: Ranks, training: bool) -> models.VisionLanguageModel:
-        load = models.load_for_training if training else models.load_for_inference
-        return load(stored, self.args, ranks.dtype, ranks.device, self.family)
+        if not training:
+            return models.load_for_inference(stored, self.args, ranks.dtype, ranks.device, self.family)
+        vocabulary = self.prompter.vocabulary if self.prompter else 0
+        return models.load_for_training(stored, self.args, ranks.dtype, ranks.device, self.family, vocabulary)
 
-    def collator(self, examples: Examples, model: Any, batch_size: int, **wanted: bool) -> data.Collator:
-        return self.collates(examples, self.prompter, self.args, batch_size, model.cache, model.needs_image, **wanted)
+    def collator(
+        self, examples: Examples, model: Any, batch_size: int, generate: bool = False, **wanted: bool
+    ) -> data.Collator:
+        limit = self.max_new_tokens if generate else 0
+        return self.collates(examples, self.prompter, self.args, batch_size, model.needs_image, generate=limit, **wanted)
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
         """A sum. The collator counts its terms."""
@@ -139,9 +166,9 @@ class Task:
 
     def predict(self, model: Any, batch: Batch, collator: data.Collator, ranks: Ranks) -> Predicted:
         """The loss if the collator is for that, and the lines if it is for generating."""
-        stop, limit = self.prompter.stop, min(self.args.max_new_tokens, self.prompter.model_limit - 2)
+        stop = self.prompter.stop
         sampling = Sampling(self.args.temperature or 0.0, self.args.top_p)
-        loss, answers = model.answer(batch, stop, limit, sampling, ranks.any if ranks.sharded else bool)
+        loss, answers = model.answer(batch, stop, sampling, ranks.any if ranks.sharded else bool)
         return {} if loss is None else {"loss": loss}, [
             judge(collator.examples.example(number), self.prompter.decode(ids)) | {"cut_off": ids[-1] not in stop}
             for number, ids in zip(batch.numbers, answers, strict=False)
@@ -192,19 +219,31 @@ class Scores:
     skipped: int = 0
     predictions: Table = dataclasses.field(default_factory=list)
     measures: dict[str, float] = dataclasses.field(default_factory=dict)  # what the task makes of the predictions
+    held_out: dict[str, float] = dataclasses.field(default_factory=dict)  # the same without training images, if any
+    trained_on: int = 0  # examples whose images the model has trained on
 
     def metrics(self) -> dict[str, float]:
         losses = {name: value / self.targets for name, value in self.sums.items() if self.targets}
-        return losses | self.measures | {"count": self.count}
+        held_out = {f"held_out_{name}": value for name, value in self.held_out.items()}
+        return held_out | losses | self.measures | {"count": self.count}
+
+    def merit(self, main_metric: str) -> list[float]:
+        """What checkpoints are compared by: the main metric, and in a tie the loss. Higher is better."""
+        measures = self.held_out or self.measures
+        main = [measures[main_metric]] if main_metric in measures else []
+        return [*main, -self.metrics().get("loss", 0.0)]
 
     def mishaps(self) -> dict[str, int]:
         """What didn't go through whole."""
         cut_off = sum(line.get("cut_off", 0) for line in self.predictions)
-        return {"cut_off": cut_off, "shortened": self.shortened, "skipped": self.skipped}
+        counts = {"cut_off": cut_off, "shortened": self.shortened, "skipped": self.skipped}
+        unlabelled = sum(not line["answers"] for line in self.predictions) if self.measures else 0
+        return counts | {"trained_on": self.trained_on, "unlabelled": unlabelled}
 
     def describe(self) -> str:
         parts = [f"{report.title(key)} {value:.3f}" for key, value in self.metrics().items() if key != "count"]
         notes = {"cut_off": "answers cut off", "shortened": "prompts shortened", "skipped": "bad rows skipped"}
+        notes |= {"trained_on": "on training images", "unlabelled": "without an answer to score by"}
         parts += [f"{self.count:,} examples", *(f"{n:,} {notes[key]}" for key, n in self.mishaps().items() if n)]
         return ", ".join(parts)
 
@@ -224,6 +263,14 @@ def score(
     scores, predictions, sums = Scores(), [], dict[str, torch.Tensor]()
     was_training = model.training
     model.eval()
+
+    def predict(model: Any, batch: Batch) -> Predicted | None:
+        try:
+            with interrupting.between_layers(model.towers(), ranks):
+                return task.predict(model, batch, collator, ranks)
+        except interrupting.Interrupted:  # caught in here, so that FSDP ends its forward pass
+            return None
+
     try:
         for share in data.make_loader(collator, sampler, ranks.device):
             totals = ranks.agree(share)
@@ -233,12 +280,17 @@ def score(
             scores.skipped += len(totals.bad_rows)
             for batch in collator.padded(share, totals.passes if ranks.sharded else 0):
                 with ranks.autocast():
-                    losses, lines = model(batch.to(ranks.device), partial(task.predict, collator=collator, ranks=ranks))
+                    predicted = model(batch.to(ranks.device), predict)
+                if predicted is None:
+                    break
+                losses, lines = predicted
                 sums |= {name: sums.get(name, 0) + loss.double() for name, loss in losses.items()}
                 for number, line in zip(batch.numbers, lines, strict=False):
                     predictions.append(examples.example(number).as_line() | line | {"index": number})
             if bar is not None:
                 bar.update(totals.questions)
+        if ranks.any(stopping.requested.is_set()):  # the last batch may be unfinished
+            raise stopping.Stop
     finally:
         sharding.release(model)
         model.train(was_training)
@@ -247,6 +299,10 @@ def score(
         scores.predictions += lines
     scores.predictions.sort(key=lambda line: line["index"])
     scores.measures = task.metrics(scores.predictions)
+    scores.trained_on = len(examples.trained_on)
+    if scores.trained_on:
+        seen = set(examples.trained_on.tolist())
+        scores.held_out = task.metrics([line for line in scores.predictions if line["index"] not in seen])
     return scores
 
 
@@ -255,6 +311,7 @@ class Job:
     task: Task
     stored: weights.Stored
     examples: Examples
+    output: Path | None  # None if the answers are only printed
 
 
 def prepare(args: Namespace) -> Job:
@@ -262,19 +319,33 @@ def prepare(args: Namespace) -> Job:
         raise UserError(f"{args.dataset} is a mixture; evaluate one of its datasets at a time")
     stored = weights.locate(args.model)
     task = find_task(stored.info.get("task"))(Namespace(**stored.info.get("task_flags", {}) | vars(args)))
+    ledger = data.ledger_of(stored.folder, args.dataset, task.splits) if args.dataset else None
+    options = sources.Options.of(args, ledger=ledger or Ledger())
     if args.dataset:
-        examples = task.splits(args.dataset, sources.Options.of(args)).for_scoring(args.split)
+        source = task.splits(args.dataset, options)
+        examples = source.for_scoring(args.split)
+        if ledger is None and source.made and stored.info.get("dataset") == Path(args.dataset).name:
+            raise UserError(
+                f"{args.model} has format 1 and doesn't know its training images, so no split can be drawn for it. "
+                "Score its checkpoint on the data as it was in training, or pass a file of held-out rows"
+            )
     else:
         listed = sources.read_lines(args.questions_file) if args.questions_file else ()
-        examples = task.asked(list(dict.fromkeys([*args.question, *listed])))
+        examples = task.asked(stored, list(dict.fromkeys([*args.question, *listed])))
     task.set_up(stored, examples)
     examples = splits.subset(task.usable(examples), args.limit)
     task.check([examples], labelled=False)
     if not len(examples):
         split = f" in its {args.split} split" if args.split else ""
         raise UserError(f"{args.dataset or args.image} has no questions{split}")
+    if ledger:
+        check.mark_trained(args.dataset, examples, ledger, options.unit)
+    printed = args.image and not args.output and len(examples.firsts()) == 1
+    output = None if printed else results.folder(args.output)
     stored.download()
-    return Job(task, stored, examples)
+    if Path(args.model).is_dir() and Path(args.model).resolve() != stored.folder:
+        print(f"Using {stored.folder.name}, the best checkpoint of {args.model}.", file=sys.stderr)
+    return Job(task, stored, examples, output)
 
 
 def evaluate(place: launch.Place, job: Job) -> int:
@@ -283,7 +354,7 @@ def evaluate(place: launch.Place, job: Job) -> int:
     dist.init_process_group(place.backend, rank=place.rank, world_size=place.world_size, timeout=timeout)
     ranks = Ranks(place, args)
     model = task.load_model(job.stored, ranks, training=False).place(place.device)
-    if args.feature_cache:
+    if args.feature_cache and args.dataset:
         model.use_cache(task.prompter, args.cache_gb, place.local_size)  # what training has cached is read
     labelled = bool(examples.index["answer_bytes"].all())
     collator = task.collator(examples, model, args.eval_batch_size, loss=labelled and args.loss, generate=True)
@@ -301,21 +372,23 @@ def evaluate(place: launch.Place, job: Job) -> int:
 
 def write_results(job: Job, scores: Scores) -> None:
     args, table = job.task.args, scores.predictions
-    if args.image and not args.output and len(job.examples.firsts()) == 1:
+    if job.output is None:
         for line in table:
             print(line["prediction"] if len(table) == 1 else f"{line['question']} {line['prediction']}")
         if any(scores.mishaps().values()):
             print(scores.describe(), file=sys.stderr)
         return
-    output = Path(args.output or "evaluation")
     fields = {name: report.means(lines) | {"count": len(lines)} for name, lines in report.by_field(table).items()}
-    metrics = {"anls": None, "exact_match": None, **scores.metrics(), **scores.mishaps(), "fields": fields}
-    storage.write_text(output / "metrics.json", json.dumps(metrics, indent=1, ensure_ascii=False))
-    report.save_predictions(output / "predictions.jsonl", table)
+    metrics = scores.metrics() | scores.mishaps() | {"fields": fields}
+    metrics |= {name: None for name in ("anls", "exact_match") if name not in metrics}
     source = args.dataset or args.image or "prompts"
-    report.write_for_evaluation(output / "report.html", args.model, source, job.examples, table)
-    written = ["metrics.json", "predictions.jsonl", "report.html", *job.task.write_extras(output, job.examples, scores)]
-    log.info(f"{scores.describe()}\nIn {output}: {', '.join(written)}")
+    with results.writing(job.output) as draft:
+        storage.write_text(draft / "metrics.json", json.dumps(metrics, indent=1, ensure_ascii=False))
+        report.save_predictions(draft / "predictions.jsonl", table)
+        report.write_for_evaluation(draft / "report.html", args.model, source, job.examples, table)
+        extras = job.task.write_extras(draft, job.examples, scores)
+    written = ["metrics.json", "predictions.jsonl", "report.html", *extras]
+    log.info(f"{scores.describe()}\nIn {job.output}: {', '.join(written)}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

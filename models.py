@@ -19,6 +19,7 @@ from transformers import DynamicCache
 from vlm_ddp import adapters, attention, cpu, feature_cache, memory, packing, resolution, trainable, weights
 from vlm_ddp.batch import Batch
 from vlm_ddp.chat_prompts import ChatPrompter
+from vlm_ddp.console import log
 from vlm_ddp.errors import UserError
 from vlm_ddp.florence_prompts import FlorencePrompter
 from vlm_ddp.prompts import REMEMBERED, Page, Prompter
@@ -48,8 +49,15 @@ class VisionLanguageModel(nn.Module):
         """Weights that only images reach are trained, so a pass without an image would leave DDP waiting."""
         return bool(self.trained & {"vision", "projector"})
 
+    @property
+    def device(self) -> torch.device:
+        return self.net.device
+
     def part(self, name: str) -> Any:
         return self.net.get_submodule(getattr(self.parts, name))
+
+    def towers(self) -> list[nn.Module]:
+        return [self.part(name) for name in ("vision", "language") if getattr(self.parts, name)]
 
     def tower(self, pixels: Tensor, pages: list[Page]) -> Tensor:
         return self.part("vision")(pixels).last_hidden_state
@@ -84,7 +92,8 @@ class VisionLanguageModel(nn.Module):
         if not pages:
             return None
         if "vision" in self.trained:
-            features = self.tower(torch.cat([page.pixels for page in pages if page.pixels is not None]), pages)
+            pixels = [page.pixels.to(self.device, non_blocking=True) for page in pages if page.pixels is not None]
+            features = self.tower(torch.cat(pixels), pages)
         else:
             features = torch.cat([self.frozen_features(page) for page in pages])
         if self.needs_image:
@@ -94,21 +103,19 @@ class VisionLanguageModel(nn.Module):
             raise UserError(f"the processor doesn't fit this model: {places} image tokens for {len(features)} features")
         return features
 
-    @torch.no_grad()
     def frozen_features(self, page: Page) -> Tensor:
+        if self.cache:
+            return self.cache.features(page, self.run_frozen_parts, self.training)
+        return self.run_frozen_parts(page)
+
+    @torch.no_grad()
+    def run_frozen_parts(self, page: Page) -> Tensor:
         """Up to the first part that trains. One image at a time, so that the result doesn't depend on the batch."""
-        if page.features is None:
-            assert page.pixels is not None
-            if self.cache and (cached := self.cache.features(page.key)) is not None:
-                page.features = cached.to(page.pixels.device)
-            else:
-                features = self.tower(page.pixels, [page])
-                if "projector" not in self.trained:
-                    features = self.part("projector")(features)
-                page.features = features.to(self.dtype)
-                if self.cache and page.keep:
-                    self.cache.add(page, page.features)
-        return page.features
+        assert page.pixels is not None
+        features = self.tower(page.pixels.to(self.device, non_blocking=True), [page])
+        if "projector" not in self.trained:
+            features = self.part("projector")(features)
+        return features.to(self.dtype)
 
     def embed(self, ids: Tensor, features: Tensor | None) -> Tensor:
         """Token embeddings, with feature row n wherever the id is -1 - n."""
@@ -125,7 +132,6 @@ class VisionLanguageModel(nn.Module):
         self,
         batch: Batch,
         stop: set[int],
-        limit: int,
         sampling: Sampling = GREEDY,
         any_rank: Callable[[bool], bool] = bool,
     ) -> tuple[Tensor | None, list[list[int]]]:
@@ -141,15 +147,15 @@ class VisionLanguageModel(nn.Module):
         decoding = self.decoding(batch.prompts, features)
         hidden = next(decoding)
         answers: list[list[int]] = [[] for _ in range(len(hidden))]
-        rows = list(zip(batch.numbers or [0], answers, strict=True))
+        rows = list(zip(batch.numbers or [0], answers, batch.room, strict=True))
         while True:
-            tokens = sampling.choose(self.next_logits(hidden), [(number, len(answer)) for number, answer in rows])
-            for (_, answer), token in zip(rows, tokens.tolist(), strict=True):
+            tokens = sampling.choose(self.next_logits(hidden), [(number, len(answer)) for number, answer, _ in rows])
+            for (_, answer, _), token in zip(rows, tokens.tolist(), strict=True):
                 answer.append(token)
-            still_open = [n for n, (_, answer) in enumerate(rows) if answer[-1] not in stop and len(answer) < limit]
+            still_open = [n for n, (_, answer, room) in enumerate(rows) if answer[-1] not in stop and len(answer) < room]
             if not any_rank(bool(still_open) and bool(batch.numbers)):
                 return loss, answers[: len(batch.numbers)]
-            rows = [rows[n] for n in still_open] or [(0, [0] * limit)]  # ballast is as good as ended
+            rows = [rows[n] for n in still_open] or [(0, [], 0)]  # ballast is as good as ended
             kept = torch.tensor(still_open or [0], device=tokens.device)
             hidden = decoding.send((kept, tokens[kept]))
 
@@ -177,8 +183,10 @@ class VisionLanguageModel(nn.Module):
 
     def use_cache(self, prompter: Prompter, gigabytes: float | None, writers: int) -> None:
         if self.parts.vision and "vision" not in self.trained and gigabytes != 0:
-            key = feature_cache.key(self, prompter.preprocessing())
-            self.cache = feature_cache.FeatureCache(key, gigabytes, writers)
+            frozen = {"vision", "projector"} - self.trained
+            state = self.net.state_dict()
+            key = feature_cache.digest(tensor for name, tensor in state.items() if self.parts.of(name) in frozen)
+            self.cache = feature_cache.FeatureCache(key, prompter.test_page(), self.device, gigabytes, writers)
 
 
 class Florence2(VisionLanguageModel):
@@ -329,7 +337,12 @@ def load_prompter(stored: weights.Stored, args: Namespace) -> Prompter:
     )
     kind.set_resolution(processor, config, args)
     settings = {name: value for name in REMEMBERED if (value := getattr(args, name) or stored.info.get(name))}
-    return kind.prompter(processor, config, settings)
+    prompter = kind.prompter(processor, config, settings)
+    # Many models have spare rows of embeddings. A new token in one of those has to learn as well.
+    tokens, rows = len(processor.tokenizer), config.text_config.vocab_size
+    if tokens > rows or (args.processor and tokens > len(stored.processor().tokenizer)):
+        prompter.vocabulary = max(tokens, rows)
+    return prompter
 
 
 def load_for_inference(
@@ -346,9 +359,17 @@ def load_for_inference(
 
 
 def load_for_training(
-    stored: weights.Stored, args: Namespace, dtype: torch.dtype, device: torch.device, kind: Family | None = None
+    stored: weights.Stored,
+    args: Namespace,
+    dtype: torch.dtype,
+    device: torch.device,
+    kind: Family | None = None,
+    vocabulary: int = 0,
 ) -> VisionLanguageModel:
-    """On the CPU and as stored, until `place`. An adapter goes on training with --use-lora, and is merged without."""
+    """On the CPU and as stored, until `place`. An adapter goes on training with --use-lora, and is merged without.
+
+    `vocabulary` is the number of tokens, if some of them are new to the model.
+    """
     config = stored.config()
     kind = kind or family(config)
     options = {"config": with_dropout(config, args.dropout), "attn_implementation": attention.register(args.attention)}
@@ -362,7 +383,18 @@ def load_for_training(
     if stored.base and args.use_lora:
         model.lora = adapters.load(net, stored.folder, args.lora_dropout)
     else:
+        weights.grow_vocabulary(net, vocabulary)
+        if vocabulary and args.use_lora:
+            log.info("The processor has new tokens, so the embeddings train in full and are saved with the adapter.")
+            args = Namespace(**vars(args) | {"unfreeze": [*args.unfreeze, *adapters.embedding_names(net)]})
         choose_what_trains(model, args)
+    embeddings = net.get_input_embeddings().weight
+    if vocabulary and (len(embeddings) < vocabulary or not embeddings.requires_grad):
+        names = " ".join(adapters.embedding_names(net))
+        raise UserError(
+            f"the processor has new tokens, whose embeddings must train: pass --unfreeze {names}. "
+            "If --model is an adapter, export it first"
+        )
     if device.type == "cpu" and args.tensor_parallel == 1:
         model.tune_for_cpu()
     return model.train()

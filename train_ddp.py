@@ -37,21 +37,24 @@ from vlm_ddp import (
     journal,
     launch,
     memory,
+    non_finite,
     optimizing,
     runs,
     sharding,
+    sources,
     splits,
     stopping,
     trainable,
     upload,
     weights,
 )
-from vlm_ddp.batch import Batch
+from vlm_ddp.batch import Batch, Share
 from vlm_ddp.console import log
 from vlm_ddp.errors import EXIT_STOPPED, UserError, one_line_errors
 from vlm_ddp.index import Examples
+from vlm_ddp.ledger import TRAIN, Ledger
 from vlm_ddp.progress import Losses, Meter
-from vlm_ddp.ranks import Ranks
+from vlm_ddp.ranks import Ranks, Totals
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -83,17 +86,27 @@ class Job:
 
 
 def load_data(
-    args: Namespace, checkpoint: Path | None = None
+    args: Namespace, checkpoint: Path | None = None, resumes_alone: bool = False
 ) -> tuple[evaluate.Task, weights.Stored, Examples, dict[str, Examples]]:
     """Index and check the data. This needs the model's processor, but not its weights."""
     task = evaluate.find_task(args.task)(args)
-    train_set, val_sets = data.load(args, task.splits)
-    stored = weights.locate(str(checkpoint)) if checkpoint else task.base_model()
+    if checkpoint:
+        task.ledger = Ledger.read(checkpoint)
+    elif args.model and Path(args.model).is_dir():  # what it has trained on is never held out
+        earlier = data.ledger_of(weights.locate(args.model).folder, args.dataset, task.splits)
+        task.ledger = earlier.trained_only() if earlier else Ledger()
+    options = sources.Options.of(args, format_1=runs.has_format_1_data(checkpoint), ledger=task.ledger)
+    train_set, val_sets = data.load(args, task.splits, options)
+    stored = weights.locate(str(checkpoint)) if resumes_alone else task.base_model()
     task.set_up(stored, train_set)
     train_set = task.usable(train_set)
     val_sets = {name: splits.subset(task.usable(own), args.max_val_item_count) for name, own in val_sets.items()}
     task.check([train_set, *val_sets.values()], labelled=True)
     check.check_sets(args.dataset, train_set, val_sets)
+    task.remember(train_set)
+    task.ledger.record(train_set, TRAIN)
+    for name, examples in val_sets.items():
+        check.mark_trained(f"the validation set {name}", examples, task.ledger, options.unit)
     return task, stored, train_set, val_sets
 
 
@@ -102,17 +115,19 @@ def prepare(args: Namespace) -> Job:
     deadline = float("inf") if args.exit_after_minutes is None else time.time() + 60 * args.exit_after_minutes
     extras.check(args)
     checkpoint = runs.checkpoint_to_resume(args)
-    known = runs.known_model(args, checkpoint)  # a full fine-tune resumes without its base model
-    task, base, train_set, val_sets = load_data(args, checkpoint if known else None)
+    known = runs.known_model(args, checkpoint)
+    task, base, train_set, val_sets = load_data(args, checkpoint, resumes_alone=bool(known))
     sharding.check(base.config(), launch.world_size(args), args.tensor_parallel)
     if args.push_to_hub and launch.is_first():
         args.push_to_hub = upload.check_access(args.push_to_hub, args.public)
     base.download()
-    identity = {
-        "model": known or f"weights {base.fingerprint()}",
-        "dataset": f"{len(train_set):,} questions with checksum {train_set.fingerprint()}",
-    }
+    identity = {"model": known or f"weights {base.fingerprint()}", "dataset": train_set.identity()}
     run = runs.Run.plan(args, checkpoint, identity, train_set.epoch_size, task.remembered)
+    if checkpoint:
+        task.ledger.check_unchanged(train_set)
+    run.ledger = task.ledger
+    for examples in list(val_sets.values())[:1]:
+        run.validation = f"{args.val_metrics}, {task.main_metric}, {examples.identity()}"
     stored = base.continued_in(checkpoint, args.use_lora) if checkpoint else base
     return Job(run, task, stored, runs.model_info(args, base, task.settings()), train_set, val_sets, deadline)
 
@@ -155,6 +170,8 @@ def train(place: launch.Place, job: Job) -> int:
         model.use_cache(job.task.prompter, args.cache_gb, place.local_size)
 
     run.start()
+    if ranks.first:
+        job.stored.base = run.keep_base(job.stored.root)
     console.setup(speaks=ranks.first, file=run.folder / "train.log")
     log.info(f"Run {args.run_name}: {args.model or job.info['trained_from']} on {ranks}.")
     log.info(f"Parameters that train: {trainable.summary(model.net, model.parts)}.")
@@ -166,15 +183,20 @@ def train(place: launch.Place, job: Job) -> int:
     state = State(ranks, model, parallel, optimizer, scheduler, scaler, journal.Journal(run, ranks.first), losses)
     stop = None
     try:
-        loop(job, state)
-    except stopping.Stop as request:  # a signal, the deadline or a bad row: all ranks get here at the same step
-        stop = request
-        save(job, state)
+        try:
+            loop(job, state)
+        except stopping.Stop as request:  # a signal, the deadline or a bad row: all ranks get here at the same step
+            stop = request
+            save(job, state)
+    except non_finite.NotFinite as error:
+        collator = job.task.collator(job.train_set, model, args.batch_size, training=True)
+        bad = non_finite.culprits(error, model, job.task.loss, collator, ranks)
+        raise non_finite.refuse(error, [job.train_set.where(number) for number in bad]) from None
     finally:
         figures = state.meter.summary() | optimizing.gigabytes_held(model, optimizer, ranks.device)
         state.journal.close()
         if model.cache:
-            model.cache.wait()
+            model.cache.close()
 
     figures_by_rank = ranks.gather(figures)
     if not ranks.first:
@@ -238,7 +260,7 @@ def loop(job: Job, state: State) -> None:
         args.seed,
         args.questions_per_image,
     )
-    collator = job.task.collator(job.train_set, model, args.batch_size)
+    collator = job.task.collator(job.train_set, model, args.batch_size, training=True)
     loader = data.make_loader(collator, sampler, ranks.device)
 
     if progress.row is not None:  # step 0, or a step whose validation was interrupted
@@ -251,8 +273,11 @@ def loop(job: Job, state: State) -> None:
             # One small exchange adds up the step's targets, and carries any rank's wish to stop or to save.
             totals = ranks.agree(share, stop=now > job.deadline, save=now > state.last_saved + 60 * args.save_minutes)
             summed_loss, norm = train_step(job, state, collator.padded(share, totals.passes), totals.targets)
+            if args.skip_bad_rows and not state.losses.is_sound(summed_loss.item(), norm.item()):
+                summed_loss, norm, totals = step_without_culprits(job, state, collator, share)
+            state.scheduler.step()
             progress.advance(sampler.epoch_size, totals)
-            state.losses.add(summed_loss, norm, totals.targets)
+            state.losses.add(summed_loss, norm, totals.targets, share.request)
             meter.add(totals)
             state.journal.bar.update()
 
@@ -266,6 +291,20 @@ def loop(job: Job, state: State) -> None:
                 validate_and_log(job, state)
             if not job.run.at_milestone and (totals.save or (args.save_steps and step % args.save_steps == 0)):
                 save(job, state)
+
+
+def step_without_culprits(
+    job: Job, state: State, collator: data.Collator, share: Share
+) -> tuple[torch.Tensor, torch.Tensor, Totals]:
+    """The update was skipped, since its loss was not finite. Leave out the rows behind that, and repeat it."""
+    error = non_finite.NotFinite(job.run.progress.step + 1, share.request)
+    bad = non_finite.culprits(error, state.model, job.task.loss, collator, state.ranks)
+    rows = [job.train_set.where(number) for number in bad]
+    log.info(f"Skipping {'; '.join(rows)}: the loss or its gradient is not finite.")
+    share = collator[share.request.only([n for n in share.request.numbers.tolist() if n not in bad])]
+    totals = state.ranks.agree(share)
+    totals.bad_rows += rows
+    return *train_step(job, state, collator.padded(share, totals.passes), totals.targets), totals
 
 
 def train_step(job: Job, state: State, batches: list[Batch], targets: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -292,7 +331,6 @@ def train_step(job: Job, state: State, batches: list[Batch], targets: int) -> tu
     optimizing.skip_unless_finite(optimizer, summed_loss + norm)
     optimizer.step()
     scaler.update()
-    state.scheduler.step()
     return summed_loss / ranks.tensor_parallel, norm
 
 
@@ -308,9 +346,11 @@ def validate_and_log(job: Job, state: State) -> None:
             again = progress.step < job.run.total_steps
             scores[name] = evaluate.score(job.task, model, collator, state.ranks, again)
             progress.scores |= {f"{name}_val_{key}": value for key, value in scores[name].metrics().items()}
+        for first_set in list(scores.values())[:1]:
+            progress.merit = first_set.merit(job.task.main_metric)
         state.journal.write(progress.row | progress.scores, scores)
     progress.row = None
-    if job.run.at_milestone:
+    if job.run.at_milestone or (scores and state.ranks.any(state.ranks.first and job.run.is_best())):
         save(job, state)
 
 

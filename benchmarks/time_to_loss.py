@@ -14,7 +14,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-import data
 import evaluate
 import models
 from benchmarks.compare import ROOT, read_results
@@ -37,9 +36,7 @@ def curves(results: list[dict[str, Any]], dataset: Path, base: Path) -> None:
                 model = models.load_for_inference(stored, args, ranks.dtype, place.device).place(place.device)
                 model.use_cache(job.task.prompter, None, 1)
             adapters.restore(model.net, model.lora, file.parent)
-            collator = data.Collator(
-                job.examples, job.task.prompter, args, 128, model.cache, generate=file == files[-1]
-            )
+            collator = job.task.collator(job.examples, model, 128, generate=file == files[-1])
             scores = evaluate.score(job.task, model, collator, ranks, again=True).metrics()
             result["curve"].append((round(file.stat().st_mtime - result["started"], 1), scores["loss"]))
         result["anls"] = scores["anls"]

@@ -20,7 +20,8 @@ def sequence(image: str, question: str, answer: str) -> Tokens:
 
 
 if __name__ == "__main__":
-    row = packing.pack([sequence(*asked) for asked in ASKED], image_token=0)
+    sequences = [sequence(*asked) for asked in ASKED]
+    row = packing.pack(sequences, packing.distinct_pages(sequences), image_token=0)
     (mask,) = packing.block_masks(row)
     names = [WORDS[token] if token >= 0 else f"image {'AB'[(-1 - token) // 3]}" for token in row.ids.tolist()]
     figure = Figure(figsize=(6.4, 6), layout="constrained")

@@ -19,7 +19,7 @@ import data
 import evaluate
 import models
 from vlm_ddp import check, demo, flags, memory, sources, splits, storage, token_rows, weights
-from vlm_ddp.batch import Batch, Share
+from vlm_ddp.batch import Batch, Request, Share
 from vlm_ddp.console import log
 from vlm_ddp.errors import BadRow, UserError
 from vlm_ddp.index import Examples
@@ -87,8 +87,8 @@ class TokenSplits(data.Splits):
 
 
 class Collator(data.Collator):
-    def __getitem__(self, request: data.Request) -> Share:
-        share, numbers = Share(), request[0].tolist()
+    def __getitem__(self, request: Request) -> Share:
+        share, numbers = Share(request), request.numbers.tolist()
         size = self.one_pass()
         share.batches = [self.batch(numbers[start : start + size]) for start in range(0, len(numbers), size)]
         share.tokens = len(numbers) * self.args.layout[-1]
@@ -123,6 +123,7 @@ def direction(pixels: np.ndarray) -> str | None:
 class Task(evaluate.Task):
     remembered = ("layout", "layers", "width", "heads", "vocab_size")
     try_out = ("--prompt", "a red square moves left")
+    main_metric = "right_direction"
     family = Transformer
     collates = Collator
 
@@ -148,8 +149,7 @@ class Task(evaluate.Task):
             raise UserError(f"{owner} was tokenized with --layout {tokenizer.layout}; pass that")
         self.processor = self.processor or tokenizer
 
-    def asked(self, questions: list[str]) -> Examples:
-        stored = weights.locate(self.args.model)
+    def asked(self, stored: weights.Stored, questions: list[str]) -> Examples:
         stored.download()
         self.use(VideoTokenizer.load(stored.folder), stored.name)
         if not self.processor or self.args.image:

@@ -20,8 +20,9 @@ from torch import Tensor, nn
 
 import data
 import evaluate
-from vlm_ddp import documents, flags, formats, packing, sources, videofeedback, weights
+from vlm_ddp import documents, cells, flags, formats, packing, sources, videofeedback, weights
 from vlm_ddp.batch import Batch
+from vlm_ddp.columns import Reading
 from vlm_ddp.console import log
 from vlm_ddp.errors import BadRow, UserError
 from vlm_ddp.example import IMAGE, Example
@@ -35,20 +36,20 @@ from vlm_ddp.video import Clip
 NO_PROMPT = "Score this clip."
 
 
-def parse(classes: Sequence[str], row: Any, reading: formats.Reading) -> list[Example]:
+def parse(classes: Sequence[str], row: Any, reading: Reading) -> list[Example]:
     """One example for a row, whose answers are its scores."""
-    cells, media = formats.by_role(row, reading)
+    values, media = formats.by_role(row, reading)
     if not media:
         raise BadRow(f"there is no clip among the columns {', '.join(row)}; pass --columns video=NAME")
     if len(frames := tuple(item for item in media if isinstance(item, Picture))) > 1:
         media = (Clip(frames),)
     labels = tuple(label(row[column], column, classes) for column in reading.layout(tuple(row)).get("fields", []))
-    prompt = formats.text(cells.get("question", cells.get("caption"))) or NO_PROMPT
-    return [Example(media, ((IMAGE * len(media) + prompt, " ".join(labels)),), labels, id=cells.get("id", ""))]
+    prompt = cells.text(values.get("question", values.get("caption"))) or NO_PROMPT
+    return [Example(media, ((IMAGE * len(media) + prompt, " ".join(labels)),), labels, id=values.get("id", ""))]
 
 
 def label(cell: Any, column: str, classes: Sequence[str]) -> str:
-    if not (typed := formats.text(cell)):
+    if not (typed := cells.text(cell)):
         raise BadRow(f"its {column!r} is empty")
     if classes:
         if found := [name for name in classes if name.casefold() in (typed.casefold(), typed.removesuffix(".0"))]:
@@ -86,11 +87,11 @@ class VideoFeedback(data.Splits):
 
 class Collator(data.Collator):
     def encode(self, example: Example, pages: list[Page]) -> tuple[list[Tokens], list[Tokens]]:
-        return self.prompter.encode(example, pages, generate=1), []  # the prompt alone
+        return [self.prompter.prompt(example, pages)], []  # the prompt alone
 
     def batch(self, members: list[data.Member]) -> Batch:
         rows = [values(self.examples.example(number).answers, self.args.classes) for number, _, _ in members]
-        batch = data.Collator.batch(dataclasses.replace(self, loss=True, generate=False), members)
+        batch = data.Collator.batch(dataclasses.replace(self, loss=True, generate=0), members)
         batch.labels = torch.tensor(rows).view(-1, len(self.args.scores)) if self.loss else None  # [clips, aspects]
         return batch
 
@@ -102,6 +103,10 @@ class Task(evaluate.Task):
     remembered = ("scores", "classes", "pooling")
     try_out = ("--video", "CLIP.mp4")
     collates = Collator
+
+    @property
+    def main_metric(self) -> str:  # type: ignore[override]
+        return "accuracy" if self.args.classes else "spearman"
 
     @staticmethod
     def add_flags(parser: flags.Parser) -> None:
@@ -115,7 +120,7 @@ class Task(evaluate.Task):
         named = dataset.partition(":")[0] in ("videofeedback", videofeedback.REPO)
         return (VideoFeedback if named else data.Splits)(dataset, options)
 
-    def asked(self, questions: list[str]) -> Examples:
+    def asked(self, stored: weights.Stored, questions: list[str]) -> Examples:
         if not self.args.image or len(questions) > 1:
             raise UserError("this model scores clips: pass --video, and at most one --prompt")
         return documents.ask(Path(self.args.image), {"prompt": "".join(questions)}, partial(parse, ()))

@@ -9,6 +9,7 @@ from typing import Any
 import peft
 import torch
 from peft.tuners.lora import LoraLayer
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
@@ -74,9 +75,23 @@ def load(net: nn.Module, folder: Path, dropout: float = 0.0) -> peft.LoraConfig:
     """Add the layers of the adapter in `folder`, with its weights."""
     config = read_config(folder)
     config.lora_dropout = dropout
+    weights.grow_vocabulary(net, saved_vocabulary(net, folder))
     attach(net, config)
     restore(net, config, folder)
     return config
+
+
+def embedding_names(net: Any) -> list[str]:
+    """Of the layers that have a row for each token."""
+    layers = (net.get_input_embeddings(), net.get_output_embeddings())
+    return [name for name, module in net.named_modules() if module in layers]
+
+
+def saved_vocabulary(net: nn.Module, folder: Path) -> int:
+    """The rows of the embeddings in an adapter that was trained with new tokens, or else 0."""
+    with safe_open(folder / FILE, "pt") as file:
+        names = {f"{PREFIX}{name}.weight" for name in embedding_names(net)} & set(file.keys())
+        return max((file.get_slice(name).get_shape()[0] for name in names), default=0)
 
 
 def restore(net: nn.Module, config: peft.LoraConfig, folder: Path) -> None:
@@ -89,9 +104,10 @@ def restore(net: nn.Module, config: peft.LoraConfig, folder: Path) -> None:
             tensor.copy_(saved[name])
 
 
-def save(state: dict[str, Tensor], config: peft.LoraConfig, base: str, folder: Path) -> None:
+def save(state: dict[str, Tensor], config: peft.LoraConfig, base: weights.Stored, folder: Path) -> None:
     config = copy.copy(config)
-    config.base_model_name_or_path, config.inference_mode = base, True
+    config.base_model_name_or_path, config.revision = base.loadable_name, base.revision
+    config.inference_mode = True
     config.save_pretrained(str(folder))
     save_file({name: tensor.clone() for name, tensor in state.items()}, folder / FILE, metadata={"format": "pt"})
 

@@ -87,7 +87,7 @@ def write(vision: weights.Stored, language: weights.Stored, side: int | None, fo
     net.model.vision_tower, net.model.language_model, net.lm_head = tower, reader.base_model, reader.lm_head
     net.model.multi_modal_projector = type(net.model.multi_modal_projector)(config)
     net.generation_config.eos_token_id, net.generation_config.pad_token_id = words.eos_token_id, words.pad_token_id
-    weights.save(net, net.to(reader.dtype).state_dict(), folder, reader.dtype)
+    weights.save(net, net.to(reader.dtype).state_dict(), folder, {}, reader.dtype)
     hf.LlavaProcessor(
         pictures,
         words,

@@ -1,6 +1,8 @@
 """The prompts of chat models, for images and for clips."""
 
 import re
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import jinja2
@@ -13,6 +15,10 @@ from vlm_ddp.example import IMAGE, Example
 from vlm_ddp.prompts import ANSWER, FIXED, PROMPT, Page, Piece, Prompter, Tokens
 from vlm_ddp.video import Clip, Frames
 
+ANSWER_PARTS = 3  # in an outline: what leads up to an answer, its slot, and the end of the turn
+# Tokens of an image or a clip that the template and one example image need not show.
+IMAGE_TOKENS = re.compile(r"<row_\d+_col_\d+>|<global-img>|<fake_token_around_image>|<video>|<\|(vision|image|video)_\w+\|>")
+
 
 class ChatPrompter(Prompter):
     """The model's own chat template. An answer runs from the generation prompt through the end-of-turn token."""
@@ -23,10 +29,21 @@ class ChatPrompter(Prompter):
             raise UserError(f"{self.config.name_or_path} has no chat template; use its instruction-tuned version")
         added = self.tokenizer.added_tokens_decoder
         self.specials = {token.content: number for number, token in added.items() if token.special}
-        self.control = {self.image_token, *self.specials.values()} - {self.tokenizer.unk_token_id}
         self.outlines: dict[Any, list[tuple[str | int, int]]] = {}
         closing = self.outline(False, ("T",))[-1][0]
         self.stop = {int(self.tokenize([(str(closing), FIXED, False)])[0][-1]), self.tokenizer.eos_token_id}
+
+    @cached_property
+    def control(self) -> set[int]:
+        turns = [{"role": role, "content": [{"type": "text", "text": "x"}]} for role in ("user", "assistant")]
+        turns[0]["content"].insert(0, {"type": "image"})
+        frame = self.render(turns)
+        with suppress(BadRow):  # not every template takes a system turn
+            frame += self.render([turns[1] | {"role": "system"}, *turns])
+        used = {*self.tokenizer(frame)["input_ids"], *self.largest_page.tokens}
+        added = self.tokenizer.added_tokens_decoder
+        own = {n for n, token in added.items() if (token.special and n in used) or IMAGE_TOKENS.fullmatch(token.content)}
+        return super().control | own
 
     def page(self, image: Image.Image, key: str = "") -> Page:
         # One image at a time: a batch would pad every image to the most tiles.
@@ -86,6 +103,11 @@ class ChatPrompter(Prompter):
         whole = self.render(messages)
         if whole.count("\0") != 2 * next(slots) or not all(map(whole.startswith, prompts)):
             raise BadRow("the model's chat template drops or rewrites a part of this conversation")
+        parts = re.findall(rf"\0\d+\0|{re.escape(self.processor.image_token)}", whole)
+        rendered = "".join("T" if part.startswith("\0") else "I" for part in parts)
+        written = "T" * system + "".join(shape.replace("V", "I") + "T" for shape in shapes)
+        if rendered != written:
+            raise BadRow("the model's chat template moves this conversation's images; put them first in their turn")
 
         outline: list[tuple[str | int, int]] = []
         bos = self.tokenizer.bos_token
@@ -103,7 +125,8 @@ class ChatPrompter(Prompter):
         self.outlines[system, shapes] = outline
         return outline
 
-    def encode(self, example: Example, pages: list[Page], generate: int = 0) -> list[Tokens]:
+    def slots(self, example: Example) -> tuple[list[list[Piece]], tuple[str, ...]]:
+        """The text for each slot of the outline, and the shape of each of the user's turns."""
         slots: list[list[Piece]] = [[(example.system, PROMPT, True)]] if example.system else []
         shapes, media = [], iter(example.images)
         for question, answer in example.turns:
@@ -119,25 +142,62 @@ class ChatPrompter(Prompter):
                         slots.append([(part, kind, by_user)])
             shapes.append(shape)
             slots.append([(answer, ANSWER, True)])
-        outline = self.outline(bool(example.system), tuple(shapes))
+        return slots, tuple(shapes)
+
+    def check_shape(self, example: Example) -> None:
+        self.outline(bool(example.system), self.slots(example)[1])
+
+    def tokens(self, example: Example, pages: list[Page], answered: bool) -> tuple[np.ndarray, np.ndarray]:
+        """(ids, kinds) of the whole conversation, however long, with its last answer if `answered`."""
+        slots, shapes = self.slots(example)
+        outline = self.outline(bool(example.system), shapes)
+        if not answered:
+            outline = outline[:-ANSWER_PARTS]
         mark = self.processor.image_token
         worded = (before + mark + after for before, _, after in map(self.split, pages))
         pieces: list[Piece] = []
-        for slot, kind in outline[:-3] if generate else outline:
+        answer_parts = 0
+        for slot, kind in outline:
             if isinstance(slot, int):
-                pieces += slots[slot]
+                new = slots[slot]
             else:
-                pieces.append((re.sub(re.escape(mark), lambda _: next(worded), slot), kind, False))
-        ids, kinds = self.tokenize(pieces)
-        return [self.fit(ids, kinds, pages, counted=np.ones(len(ids), bool), spare=generate)]
+                new = [(re.sub(re.escape(mark), lambda _: next(worded), slot), kind, False)]
+            if kind == ANSWER:
+                if not answered or answer_parts // ANSWER_PARTS in example.untrained:
+                    new = [(text, PROMPT if by_user else FIXED, by_user) for text, _, by_user in new]
+                answer_parts += 1
+            pieces += new
+        return self.with_images(*self.tokenize(pieces), pages)
 
-    def may_not_fit(self, image_tokens: np.ndarray, turns: np.ndarray, answer_bytes: np.ndarray) -> np.ndarray:
+    def encode(self, example: Example, pages: list[Page]) -> list[Tokens]:
+        """One sequence, which ends after the last answer that fits."""
+        ids, kinds = self.tokens(example, pages, answered=True)
+        whole = Tokens(ids, kinds == ANSWER, pages)
+        if len(ids) <= self.max_length:
+            return [whole]
+        if self.cuts_questions:
+            return [self.shortened(ids, kinds, pages)]
+        fitting = [end for end in whole.answer_ends if end <= self.max_length]
+        if not fitting:
+            self.refuse_too_long(kinds[: whole.answer_ends[0]], pages)
+            return []
+        end = fitting[-1]
+        image_tokens = np.cumsum([page.tokens.count(self.image_token) for page in pages])
+        kept = np.count_nonzero(image_tokens <= np.count_nonzero(ids[:end] == self.image_token))
+        return [Tokens(ids[:end], whole.trains[:end], pages[:kept], cut=len(ids) - end)]
+
+    def encode_prompt(self, example: Example, pages: list[Page], room: int) -> Tokens:
+        ids, kinds = self.tokens(example, pages, answered=False)
+        excess = len(ids) + room - self.model_limit if len(ids) <= self.max_length else len(ids) - self.max_length
+        if excess > 0 and len(example.turns) > 1:  # `prompt` drops a turn instead
+            return Tokens(ids, kinds == ANSWER, pages, cut=excess)
+        return self.shortened(ids, kinds, pages, room)
+
+    def may_not_fit(self, index: np.ndarray, clips: bool) -> np.ndarray:
         per_turn = len(self.template) + 2 * sum(len(str(part)) for part, _ in self.outline(False, ("IT",)))
-        return image_tokens + turns * per_turn + answer_bytes > self.max_length
+        most = index["images"].astype(np.int64) * self.most_tokens(clips) + index["turns"] * per_turn
+        return most + index["prompt_bytes"] + index["answer_bytes"] > self.max_length
 
     @property
     def max_images(self) -> int:
         return max(1, (self.max_length - 256) // len(self.largest_page.tokens))  # 256 tokens are left for text
-
-    def decode(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()

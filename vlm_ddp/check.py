@@ -1,17 +1,17 @@
 """Find the bad rows before the model loads, and list them in one message."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from vlm_ddp import console, formats, splits
+from vlm_ddp import console, formats
 from vlm_ddp.console import log
 from vlm_ddp.errors import BadRow, UserError
 from vlm_ddp.example import Media
-from vlm_ddp.index import Examples
+from vlm_ddp.index import Examples, Source
+from vlm_ddp.ledger import Ledger
 from vlm_ddp.prompts import Prompter
 
 LISTED = 20
@@ -20,19 +20,30 @@ LISTED = 20
 def check(sets: Sequence[Examples], prompter: Prompter, skip: bool, labelled: bool = True) -> None:
     """With `skip`, rows that parse keep their places in the order, and are passed over when they come up."""
     sources = list({id(source): source for examples in sets for source in examples.sources}.values())
-    for note, count in sum((source.reading.notes for source in sources), Counter[str]()).items():
-        log.info(f"{count:,} {note}.")
-    layouts = [layout for source in sources if not source.reading.parse for layout in source.reading.layouts.values()]
-    for columns in dict.fromkeys(tuple(layout["fields"]) for layout in layouts if "fields" in layout):
-        log.info(f"Each column answers a question: {' '.join(map(formats.field_question, columns))}")
-    for columns in dict.fromkeys(tuple(layout["unused"]) for layout in layouts if "unused" in layout):
-        log.info(f"Not used: the columns {', '.join(columns)}.")
+    for sentence in dict.fromkeys(line for source in sources for line in how_it_was_read(source)):
+        log.info(sentence)
 
     found = [(source.lenient, fault) for source in sources for fault in source.faults]
     for examples in sets:
-        for number, fault in [*bad_images(examples), *bad_answers(examples, prompter, labelled)]:
-            found.append((examples.source(number).lenient, fault))
+        faults = [*bad_images(examples), *bad_shapes(examples, prompter)]
+        faults += bad_lengths(examples, prompter, labelled)
+        found += [(examples.source(number).lenient, fault) for number, fault in faults]
     report(list(dict.fromkeys(found)), skip)
+
+
+def how_it_was_read(source: Source) -> Iterator[str]:
+    """Every choice that was made for the user, and every key that is not read."""
+    yield from source.rows.notes
+    for note in source.notes:
+        yield f"{os.path.basename(source.name)}: {note}"
+    for layout in source.reading.layouts.values():
+        if "fields" in layout and not source.reading.parse:
+            questions = " ".join(map(formats.field_question, layout["fields"]))
+            yield f"Each column answers a question: {questions}"
+            for role in layout.keys() & {"system", "page", "id"}:
+                yield f"The column {layout[role][0]!r} is not asked: it gives the row's {role}."
+    if source.reading.unread:
+        yield f"Not used: the columns {', '.join(sorted(source.reading.unread))}."
 
 
 def report(found: list[tuple[bool, str]], skip: bool) -> None:
@@ -49,11 +60,17 @@ def check_sets(dataset: str, train_set: Examples, val_sets: dict[str, Examples])
     for name, examples in val_sets.items():
         if not len(examples):
             raise UserError(f"the validation set {name} is empty; pass another --val-dataset, or --no-validation")
-        if len(seen := np.flatnonzero(splits.twins(examples, train_set))):
-            log.info(
-                f"{len(np.unique(examples.groups[seen])):,} images of the validation set {name} are in the training "
-                f"set too, byte for byte, so its scores will flatter the model. One is at {examples.where(seen[0])}."
-            )
+
+
+def mark_trained(name: str, examples: Examples, ledger: Ledger, unit: str) -> None:
+    """Note which examples of a set to score the model trains on, so that they are scored apart."""
+    examples.trained_on = np.flatnonzero(ledger.trained_on(examples, unit))
+    if len(examples.trained_on):
+        count = len(np.unique(examples.groups[examples.trained_on]))
+        log.info(
+            f"{count:,} images of {name} are in the training set too, or are pages of a document in "
+            f"it. Only the held-out scores leave them out. One is at {examples.where(examples.trained_on[0])}."
+        )
 
 
 def listing(faults: list[str], limit: int) -> str:
@@ -87,16 +104,46 @@ def image_fault(pictures: Sequence[Media]) -> str | None:
     return None
 
 
-def bad_answers(examples: Examples, prompter: Prompter, labelled: bool) -> Iterator[tuple[int, str]]:
-    """Answers that are missing or can't fit. A token holds at least a byte, so few need tokenizing to tell."""
-    index = examples.index
+def bad_shapes(examples: Examples, prompter: Prompter) -> Iterator[tuple[int, str]]:
+    """Conversations that the model's prompt format can't hold as they are written."""
+    shapes = examples.index["source"].astype(np.int64) << 32 | examples.index["shape"]
+    for shape, first in zip(*np.unique(shapes, return_index=True), strict=True):
+        try:
+            example = examples.example(first)
+        except BadRow:  # of a Hub dataset, whose rows are parsed when training reaches them
+            continue
+        try:
+            prompter.check_shape(example)
+        except BadRow as error:
+            for number in np.flatnonzero(shapes == shape).tolist():
+                yield number, f"{examples.where(number)}: {error}"
+
+
+def bad_lengths(examples: Examples, prompter: Prompter, labelled: bool) -> list[tuple[int, str]]:
+    """Answers that are missing or can't fit. A token holds a byte or more, so few need tokenizing."""
+    index, faults = examples.index, []
     if labelled:
         for number in np.flatnonzero(index["answer_bytes"] == 0).tolist():
-            yield number, f"{examples.where(number)}: there is no answer"
-    image_tokens = index["images"].astype(np.int64) * prompter.most_tokens(examples.has_clips)
-    doubtful = np.flatnonzero(prompter.may_not_fit(image_tokens, index["turns"], index["answer_bytes"]))
+            faults.append((number, f"{examples.where(number)}: there is no answer"))
+    doubtful = np.flatnonzero(prompter.may_not_fit(index, examples.has_clips))
+    lost: dict[int, int] = {}  # turns, by example
+    kept = len(examples) - len(doubtful)
     for number in console.progress(doubtful.tolist(), desc="Checking lengths", unit="row"):
         try:
-            prompter.check_fit(examples.example(number))
+            example = examples.example(number)
+            turns = prompter.turns_that_fit(example)
         except BadRow as error:
-            yield number, f"{examples.where(number)}: {error}"
+            faults.append((number, f"{examples.where(number)}: {error}"))
+            continue
+        kept += turns
+        if turns < example.trained_turns:
+            lost[number] = example.trained_turns - turns
+    if lost and labelled:
+        message = (
+            f"{sum(lost.values()):,} turns of {len(lost):,} examples are over the limit of "
+            f"{prompter.max_length:,} tokens, such as at {examples.where(min(lost))}"
+        )
+        if not kept:
+            raise UserError(f"{message}; raise --max-length or lower --image-size, if the model allows")
+        log.info(f"{message}. They are dropped whole, and the shortened examples train without them.")
+    return faults

@@ -1,11 +1,13 @@
 """A checkpoint folder: whole or absent, and read without running code. docs/checkpoints.md has the format."""
 
 import json
+import math
 import os
 import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +42,36 @@ def newest(run: Path) -> Path | None:
     return next((folder for folder, _ in reversed(listed(run))), None)
 
 
+def merit(state: dict[str, Any]) -> list[float]:
+    """How good a checkpoint's validation was; higher is better. Empty if it had none."""
+    if "merit" in state["progress"]:
+        return list(state["progress"]["merit"])
+    # Format 1 has only the scores. Those of the first set come first, and its main one after its losses.
+    scores = state["progress"]["scores"]
+    names = list(takewhile(lambda name: not name.endswith("_val_count"), scores))
+    main = [scores[name] for name in names if not name.endswith("loss")][:1]
+    return main + [-scores[name] for name in names if name.endswith("_val_loss")]
+
+
+def rivals(run: Path, validation: str | None = None) -> list[tuple[list[float], int, Path]]:
+    """(merit, age rank, folder) of the checkpoints that were scored as the newest was, or on `validation`."""
+    states = {folder: read_state(folder) for folder, _ in listed(run)}
+    scored = {folder: state for folder, state in states.items() if merit(state)}
+    if scored and validation is None:
+        validation = list(scored.values())[-1].get("validation")
+    return [
+        ([-math.inf if math.isnan(value) else value for value in merit(state)], number, folder)
+        for number, (folder, state) in enumerate(scored.items())
+        if state.get("validation", validation) == validation
+    ]
+
+
+def best(run: Path) -> Path | None:
+    """By the task's main metric on the first validation set. Without validation, the newest."""
+    scored = rivals(run)
+    return max(scored)[2] if scored else newest(run)
+
+
 def save(run: "Run", model: Any, optimizer: Any, processor: Any, info: dict[str, Any], base: weights.Stored) -> None:
     """All ranks call this. `info` is for whoever loads the model, and an adapter names its `base`."""
     progress, first = run.progress, dist.get_rank() == 0
@@ -64,12 +96,13 @@ def save(run: "Run", model: Any, optimizer: Any, processor: Any, info: dict[str,
             refuse_non_finite(tensors, progress.step)
             tensors = weights.save_head(tensors, draft)
             if model.lora:
-                adapters.save(tensors, model.lora, base.loadable_name, draft)
+                adapters.save(tensors, model.lora, base, draft)
             else:
-                weights.save(model.net, tensors, draft)
+                weights.save(model.net, tensors, draft, info)
             if processor:
                 processor.save_pretrained(draft)
             (draft / weights.INFO).write_text(json.dumps({"format": weights.FORMAT, **info}, indent=1))
+            run.ledger.write(draft)
             card.write(draft, info, progress.step, progress.scores)
             (draft / STATE).write_text(state)
             storage.publish(draft, folder)
@@ -135,15 +168,9 @@ def restore_optimizer(model: Any, optimizer: Any, checkpoint: Path) -> None:
 def prune(run: Path, keep: int, full_model: bool) -> None:
     """Called once a new checkpoint is safe."""
     found = listed(run)
-    steps = [(folder, progress["scores"]) for folder, progress in found if folder.name.startswith("step")]
-    scored = [pair for pair in steps if pair[1]]
-    kept = {folder for folder, _ in steps[-1:]}
-    if scored:
-        # The first validation set's keys come first: its ANLS if there is one, else its loss.
-        loss = next(key for key in scored[-1][1] if key.endswith("_val_loss"))
-        anls = loss.removesuffix("loss") + "anls"
-        kept.add(max(scored, key=lambda pair: (pair[1].get(anls, -1), -pair[1].get(loss, float("inf"))))[0])
-    for folder, _ in reversed(steps):
+    steps = [folder for folder, _ in found if folder.name.startswith("step")]
+    kept = {*steps[-1:], best(run)} & set(steps)
+    for folder in reversed(steps):
         if len(kept) < keep:
             kept.add(folder)
         if folder not in kept:

@@ -9,29 +9,35 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 
-from vlm_ddp import adapters, card, checkpoints, console, flags, launch, storage, upload, weights
-from vlm_ddp.errors import UserError, one_line_errors
+from vlm_ddp import adapters, card, checkpoints, console, flags, launch, ledger, storage, upload, weights
+from vlm_ddp.errors import RunFailed, UserError, first_line, one_line_errors
 
 
 def export(stored: weights.Stored, output: Path, dtype: torch.dtype) -> None:
-    stored.download()
-    net = weights.load(stored.root, torch.float32)
-    if stored.base:
-        net = adapters.merge(net, stored.folder)
-    net = net.to(dtype)
-    info = {"trained_from": stored.root.public_name} | {
-        k: v for k, v in stored.info.items() if k not in ("base_model", "qlora")
-    }
+    info = {"trained_from": stored.root.public_name} | stored.info
+    for key in ("base_model", "base_weights", "qlora"):  # these are about the adapter
+        info.pop(key, None)
     trained = checkpoints.read_state(stored.folder)["progress"] if (stored.folder / checkpoints.STATE).exists() else {}
+    # Scores on 4-bit weights are not those of the merged model.
+    scores = {} if stored.info.get("qlora") else trained.get("scores", {})
     with storage.drafted(output) as draft:
-        weights.save(net, net.state_dict(), draft, dtype)
+        draft.mkdir()  # before the work, in case it can't be made
+        stored.download()
+        net = weights.load(stored.root, torch.float32)
+        if stored.base:
+            net = adapters.merge(net, stored.folder)
+        net = net.to(dtype)
+        weights.save(net, net.state_dict(), draft, info, dtype)
         if hasattr(net.config, "vision_config"):
             stored.processor().save_pretrained(draft)
         for file in stored.folder.glob("task_*"):  # a task's head or tokenizer
             shutil.copyfile(file, draft / file.name)
-        (draft / weights.INFO).write_text(json.dumps(info | {"format": weights.FORMAT}, indent=1))
-        card.write(draft, info, trained.get("step"), trained.get("scores", {}))
+        if (stored.folder / ledger.FILE).exists():
+            ledger.Ledger.read(stored.folder).write(draft)
+        (draft / weights.INFO).write_text(json.dumps({"format": weights.FORMAT} | info, indent=1))
+        card.write(draft, info, trained.get("step"), scores)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,8 +49,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise UserError(f"{output} exists; choose a new folder")
         stored = weights.locate(args.checkpoint)
         repo = args.push_to_hub and upload.check_access(args.push_to_hub, args.public)
-        export(stored, output.resolve(), getattr(torch, args.dtype))
-        console.log.info(f"Wrote {output}. Its README.md shows how plain transformers loads it.")
+        try:
+            export(stored, output.resolve(), getattr(torch, args.dtype))
+        except (OSError, SafetensorError) as error:
+            raise RunFailed(f"can't write {output}: {first_line(error)}") from None
+        console.log.info(f"Wrote {output}, from {stored.name}. Its README.md shows how plain transformers loads it.")
         if repo:
             upload.push(output, repo)
     return 0

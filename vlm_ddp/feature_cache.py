@@ -1,107 +1,149 @@
-"""A frozen vision tower's output, kept on disk: one file for each image, shared by ranks, workers and runs."""
+"""A frozen vision tower's output, kept on disk and shared by ranks and runs.
+
+A run gets the same result with the cache as without it, whatever was edited. So an entry is named
+by the very pixels that the tower gets, and by what the tower makes of a fixed test image.
+"""
 
 import os
+import random
 import shutil
 import time
 import uuid
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from vlm_ddp import images, storage, video
+from vlm_ddp import storage
+from vlm_ddp.console import log
 from vlm_ddp.prompts import Page
 
 MAX_BYTES = 50 * 10**9
 
 
-def key(model: Any, preprocessing: object) -> str:
-    """Names everything but the image that the features depend on, down to the code that decodes it."""
-    before_cut = ["vision"] if "projector" in model.trained else ["vision", "projector"]
-    tensors = [tensor for name, tensor in model.net.state_dict().items() if model.parts.of(name) in before_cut]
-    config = model.net.config.to_dict()
-    for part in (config, config["vision_config"]):  # a checkpoint shares the features of its base model
-        for name in ("text_config", "_name_or_path", "architectures", "dtype"):
-            part.pop(name, None)
-    computing = (before_cut, model.dtype, tensors[0].device.type, model.net.config._attn_implementation)
-    settings = (config, preprocessing, computing)
-    libraries = [version(name) for name in ("torch", "torchvision", "transformers", "pillow", "pypdfium2")]
-    decoders = Path(images.__file__).read_bytes() + Path(video.__file__).read_bytes()
-    hasher = xxhash.xxh3_128(repr((settings, libraries)).encode() + decoders)
+def digest(tensors: Iterable[Tensor], context: object = None) -> str:
+    hasher = xxhash.xxh3_128(repr(context).encode())
     for tensor in tensors:
+        hasher.update(repr((tensor.dtype, tensor.shape)).encode())
         hasher.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
     return hasher.hexdigest()
 
 
+def random_state(device: torch.device) -> bytes:
+    """Changes when anything draws from one of the global generators."""
+    state = torch.get_rng_state().numpy().tobytes()
+    if device.type == "cuda":
+        state += torch.cuda.get_rng_state(device).numpy().tobytes()
+    _, numpy_keys, numpy_place, *_ = np.random.get_state()
+    return state + repr((hash(random.getstate()), numpy_keys[0], numpy_place)).encode()
+
+
 class FeatureCache:
-    def __init__(self, key: str, gigabytes: float | None = None, writers: int = 1) -> None:
-        """The budget covers the features of all models. Each of a machine's `writers` may fill its share."""
-        root = storage.cache_root() / "features"
-        self.folder = root / key
-        self.folder.mkdir(parents=True, exist_ok=True)
-        used = sum(map(size_after_tidying, root.glob("*/*")))
-        budget = min(MAX_BYTES, (shutil.disk_usage(root).free + used) / 2) if gigabytes is None else gigabytes * 1e9
-        self.room = (budget - used) / writers
-        self.unwritten: dict[str, Tensor] = {}
-        self.writer = ThreadPoolExecutor(1)  # the copy from a GPU waits for it, and the training loop must not
+    def __init__(
+        self, key: str, test_page: Page, device: torch.device, gigabytes: float | None, writers: int
+    ) -> None:
+        """`key` names the tower's weights. The budget covers all models and a machine's `writers`."""
+        self.key, self.test_page, self.device = key, test_page, device
+        self.root = storage.cache_root() / "features"
+        self.folders: dict[bool, Path | None] = {}  # for the model's training and evaluation modes
+        self.root.mkdir(exist_ok=True)
+        self.started = time.time()
+        entries = sorted(filter(None, map(age_and_size, self.root.glob("*/*"))), reverse=True)
+        self.evictable = [(file, size) for _, size, file in entries]  # the oldest last
+        used = sum(size for _, size in self.evictable)
+        budget = min(MAX_BYTES, (shutil.disk_usage(self.root).free + used) / 2)
+        self.room = ((budget if gigabytes is None else gigabytes * 1e9) - used) / writers
+        self.full = False
+        self.unwritten: dict[Path, Tensor] = {}
+        self.writer = ThreadPoolExecutor(1)  # a copy from a GPU waits for it, and the loop must not
 
-    def __getstate__(self) -> dict[str, Path]:
-        return {"folder": self.folder}  # loader workers only read
+    def features(self, page: Page, encode: Callable[[Page], Tensor], training: bool) -> Tensor:
+        """What `encode(page)` returns."""
+        if training not in self.folders:
+            self.folders[training] = self.folder_for(encode)
+        folder = self.folders[training]
+        if folder is None:
+            return encode(page)
+        assert page.pixels is not None
+        file = folder / digest([page.pixels], page.grid)
+        features = self.read(file)
+        if features is not None:
+            return features.to(self.device)
+        before = random_state(self.device)
+        features = encode(page)
+        if page.keep and random_state(self.device) == before and self.make_room(features.nbytes + 128):
+            self.unwritten[file] = features.clone()
+            self.writer.submit(self.write, file)
+        return features
 
-    def read(self, image: str) -> Page | None:
+    def folder_for(self, encode: Callable[[Page], Tensor]) -> Path | None:
+        """The test image shows any change of code, kernel or precision. None if `encode` is random."""
+        before, python_state, numpy_state = random_state(self.device), random.getstate(), np.random.get_state()
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            features = encode(self.test_page)
+            is_random = random_state(self.device) != before
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        return None if is_random else self.root / digest([features], self.key)
+
+    def read(self, file: Path) -> Tensor | None:
         """A file that is damaged, say by a power cut, fails its checksum and is a miss."""
+        features = self.unwritten.get(file)
+        if features is not None:
+            return features.clone()
         with suppress(OSError, SafetensorError):
-            content = (self.folder / image).read_bytes()
+            content = file.read_bytes()
             if xxhash.xxh3_64_digest(content[8:]) == content[:8]:
-                entry = load(content[8:])
-                return Page(image, entry["tokens"].tolist(), entry["grid"].tolist(), features=entry["features"])
+                os.utime(file)  # it is in use
+                return load(content[8:])["features"]
         return None
 
-    def features(self, image: str) -> Tensor | None:
-        """For an image that a worker prepared while an earlier step was still computing it."""
-        if (features := self.unwritten.get(image)) is not None:
-            return features
-        page = self.read(image)
-        return page.features if page else None
+    def make_room(self, size: int) -> bool:
+        """Evict what has been unused longest, but nothing that was used since this run began.
 
-    def add(self, page: Page, features: Tensor) -> None:
-        size = features.nbytes + 4 * len(page.tokens) + 512
-        if size <= self.room:
+        Otherwise a dataset larger than the cache would evict each image just before it came again.
+        """
+        while self.room < size and self.evictable:
+            file, freed = self.evictable.pop()
+            with suppress(OSError):  # another rank was faster
+                if file.stat().st_mtime < self.started:
+                    file.unlink()
+                    self.room += freed
+                    file.parent.rmdir()  # if it is empty now
+        if self.room >= size:
             self.room -= size
-            self.unwritten[page.key] = features
-            self.writer.submit(self.write, page.key, page.tokens, page.grid)
+            return True
+        if not self.full:
+            log.info("The feature cache is full, so further images are encoded each time. See --cache-gb.")
+        self.full = True
+        return False
 
-    def write(self, image: str, tokens: list[int], grid: list[int]) -> None:
-        numbers = {
-            name: torch.tensor(values, dtype=torch.int32) for name, values in (("tokens", tokens), ("grid", grid))
-        }
-        draft = self.folder / f".{uuid.uuid4().hex}"
+    def write(self, file: Path) -> None:
+        draft = file.with_name(f".{uuid.uuid4().hex}")
         try:
-            content = save({"features": self.unwritten[image].cpu().contiguous(), **numbers})
+            content = save({"features": self.unwritten[file].cpu().contiguous()})
+            file.parent.mkdir(exist_ok=True)
             draft.write_bytes(xxhash.xxh3_64_digest(content) + content)
-            os.replace(draft, self.folder / image)
+            os.replace(draft, file)
         except OSError:  # a full disk: training goes on and computes
             self.room = 0
             draft.unlink(missing_ok=True)
         finally:
-            self.unwritten.pop(image, None)
+            self.unwritten.pop(file, None)
 
-    def wait(self) -> None:
-        self.writer.submit(int).result()
+    def close(self) -> None:
+        self.writer.shutdown()
 
 
-def size_after_tidying(file: Path) -> int:
-    """Drafts that a kill left behind are removed."""
+def age_and_size(file: Path) -> tuple[float, int, Path] | None:
     with suppress(OSError):  # another process may be renaming or removing it
         status = file.stat()
-        if not file.name.startswith(".") or time.time() - status.st_mtime < 3600:
-            return status.st_size
-        file.unlink()
-    return 0
+        return status.st_mtime, status.st_size, file
+    return None

@@ -40,11 +40,13 @@ def add_shared(parser: Parser) -> None:
         "a Hub id[:CONFIG], or a mixture file")  # fmt: skip
     add("--columns", nargs="+", type=PAIR, default=[], metavar="ROLE=COLUMN", help="for columns with unusual names")
     add("--fields", nargs="+", default=[], metavar="COLUMN", help="columns that each answer one question")
+    add("--ignore-columns", nargs="+", default=[], metavar="COLUMN", help="read the rows as if without these")
+    add("--skip-empty-cells", action=SWITCH, default=False, help="an empty field is unlabelled, not absent")
     add("--image-root", metavar="DIR", help="image paths are relative to this (default: the file's folder)")
     add("--prompts-file", metavar="FILE", help="prompts to draw from for captions, one on each line")
     add("--max-rows", type=POSITIVE, metavar="N", help="of each file, split or config; fetches only what it needs")
     add("--split-ratios", type=RATIOS, metavar="A,B,C", help="train, validation and test shares, for data without")
-    add("--split-by", metavar="COLUMN", help="keep rows with the same value in one split (default: by image)")
+    add("--split-by", metavar="COLUMN", help="keep rows with the same value in one split (default: by document)")
     add("--data-dir", metavar="DIR", help="holds local copies named DocumentVQA, the_cauldron or Docmatix")
     add("--skip-bad-rows", action=SWITCH, default=False, help="count bad rows and leave them out")
 
@@ -57,8 +59,8 @@ def add_shared(parser: Parser) -> None:
     add("--max-pixels", type=POSITIVE, metavar="N", help="of an image or frame, instead of --image-size")
     add("--image-fit", choices=("pad", "stretch"), help="make images square first (default: the processor's way)")
     add("--video-frames", type=POSITIVE, metavar="N", help="evenly spaced frames of each clip (default: 8)")
-    add("--max-length", type=POSITIVE, metavar="N", help="only prompt text is shortened (default: the model's limit)")
-    add("--max-new-tokens", type=POSITIVE, default=128, metavar="N", help="the longest generated answer")
+    add("--max-length", type=POSITIVE, metavar="N", help="turns that don't fit are dropped (default: the model's limit)")
+    add("--max-new-tokens", type=POSITIVE, metavar="N", help="of an answer (default: fits the training answers)")
     add("--temperature", type=AMOUNT, metavar="T", help="over 0 samples (default: greedy answers, and 1 for clips)")
     add("--top-p", type=SHARE, default=1.0, metavar="P", help="sample from the likeliest tokens that add up to this")
 
@@ -95,6 +97,7 @@ def train_parser(description: str | None = None) -> Parser:
     add("--qlora", action=SWITCH, default=False, help="LoRA on a language model held in 4 bits")
     add("--freeze", nargs="+", default=[], metavar="PATTERN", help="vision, projector, language, or a name pattern")
     add("--unfreeze", nargs="+", default=[], metavar="PATTERN", help="trains in full, despite --freeze or --use-lora")
+    add("--augment", action=SWITCH, default=False, help="vary the training images mildly, as scans vary")
     add("--dropout", type=FRACTION, metavar="P", help="replaces the model's dropout and drop path rates")
 
     add = parser.group("optimizer")
@@ -112,7 +115,7 @@ def train_parser(description: str | None = None) -> Parser:
     add("--betas", type=FRACTION, nargs=2, default=[0.9, 0.999], metavar="B", help="AdamW's")
     add("--weight-decay", type=AMOUNT, default=0.0, metavar="W", help="spares norms and biases")
     add("--max-grad-norm", type=AMOUNT, default=1.0, metavar="N", help="0 turns clipping off")
-    add("--seed", type=COUNT, default=42, help="for the order of examples, adapters and dropout")
+    add("--seed", type=COUNT, default=42, help="for the order of examples, adapters, dropout and augmentation")
 
     add = parser.group("scaling")
     add("--parallel", choices=("ddp", "zero", "fsdp"), default="ddp", help="zero shards the optimizer, fsdp all")
@@ -143,7 +146,7 @@ def train_parser(description: str | None = None) -> Parser:
     add("--exit-after-minutes", type=AMOUNT, metavar="M", help="then save and exit with status 75")
     add("--resume-from", metavar="PATH", help="continue this checkpoint")
     add("--overwrite", action=SWITCH, default=False, help="move the run's folder aside and start over")
-    add("--push-to-hub", metavar="REPO", help="upload the last checkpoint")
+    add("--push-to-hub", metavar="REPO", help="upload the best checkpoint")
     add("--public", action=SWITCH, default=False, help="allow that repository to be public")
     return parser
 
@@ -197,7 +200,7 @@ def evaluate_parser(description: str | None = None) -> Parser:
     add("--limit", type=POSITIVE, metavar="N", help="score a fixed subset of N questions")
     add("--loss", action=SWITCH, default=False, help="also compute the loss of the expected answers")
     add("--image", "--video", metavar="PATH", help="a document, a clip or a folder of them, instead of --dataset")
-    add("--question", "--prompt", action="extend", nargs="+", default=[], metavar="TEXT", help="repeatable")
+    add("--question", "--prompt", action="extend", nargs="+", default=[], metavar="TEXT", help="repeatable (default: those of training)")
     add("--questions-file", metavar="FILE", help="the same, one on each line")
     add("--output", metavar="DIR", help="for the results (default: ./evaluation; one image prints them)")
     return parser
@@ -206,7 +209,7 @@ def evaluate_parser(description: str | None = None) -> Parser:
 def parse_evaluate(argv: Sequence[str] | None = None, description: str | None = None) -> Namespace:
     args = evaluate_parser(description).parse(argv)
     asks = bool(args.image or args.question or args.questions_file)
-    return checked(args, {"pass either --dataset, or --image with --question (see --help)": bool(args.dataset) == asks})
+    return checked(args, {"pass either --dataset, or --image (see --help)": bool(args.dataset) == asks})
 
 
 def export_parser(description: str | None = None) -> Parser:

@@ -18,10 +18,11 @@ class FlorencePrompter(Prompter):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        tokenizer = self.tokenizer  # tokens such as <loc_12> are the model's words for boxes, so users may type them
-        names = ("bos", "eos", "pad", "unk", "mask")
-        self.control = {self.image_token, *(getattr(tokenizer, f"{name}_token_id") for name in names)}
-        self.stop = {tokenizer.eos_token_id}
+        self.stop = {self.tokenizer.eos_token_id}
+
+    @cached_property
+    def control(self) -> set[int]:
+        return super().control | {self.tokenizer.mask_token_id}  # which would swallow the space before it
 
     def page(self, image: Image.Image, key: str = "") -> Page:
         pixels = self.processor.image_processor(image, return_tensors="pt")["pixel_values"]  # [1, 3, side, side]
@@ -36,31 +37,54 @@ class FlorencePrompter(Prompter):
                 return [(wording.format(input=question.removeprefix(task).strip()), PROMPT, True)]
         return super().ask(question.removeprefix("<VQA>") if "<VQA>" in self.template else question)
 
-    def encode(self, example: Example, pages: list[Page], generate: int = 0) -> list[Tokens]:
-        """The model has no chat format, so each turn is a sequence of its own with the history before its question."""
-        if len(pages) > 1:
-            raise BadRow(f"it has {len(pages)} images, and Florence-2 takes one")
+    def check_shape(self, example: Example) -> None:
+        if len(example.images) > 1:
+            raise BadRow(f"it has {len(example.images)} images, and Florence-2 takes one")
+        later_turns = "".join(question for question, _ in example.turns[1:])
+        if not self.cuts_questions and IMAGE in example.turns[0][0].strip(IMAGE) + later_turns:
+            raise BadRow("its image stands within the text, and Florence-2 reads the image first; move it there")
+
+    def encoder_side(self, example: Example, pages: list[Page], turn: int) -> tuple[np.ndarray, np.ndarray]:
+        """(ids, kinds). The model has no chat format, so the earlier turns stand before the question."""
+        pieces = [(self.processor.image_token * len(pages) + self.tokenizer.bos_token, FIXED, False)]
+        if example.system:
+            pieces.append((example.system + "\n", PROMPT, True))
+        for question, answer in example.turns[:turn]:
+            pieces += [*self.ask(question), (f"\n{answer}\n", PROMPT, True)]
+        pieces += [*self.ask(example.turns[turn][0]), (self.tokenizer.eos_token, FIXED, False)]
+        return self.with_images(*self.tokenize(pieces), pages)
+
+    def encode(self, example: Example, pages: list[Page]) -> list[Tokens]:
+        """Each turn is a sequence of its own."""
+        self.check_shape(example)
         bos, eos = self.tokenizer.bos_token, self.tokenizer.eos_token
-        opening = (self.processor.image_token * len(pages) + bos, FIXED, False)
-        history: list[Piece] = [(example.system + "\n", PROMPT, True)] if example.system else []
         sequences = []
-        for question, answer in example.turns:
-            pieces = [opening, *history, *self.ask(question), (eos, FIXED, False)]
-            if not generate:
-                pieces += [(bos, ANSWER, False), (answer, ANSWER, True), (eos, ANSWER, False)]
-            ids, kinds = self.tokenize(pieces)
-            if (length := np.count_nonzero(kinds == ANSWER)) > self.max_length:
-                raise BadRow(f"its answer has {length} tokens, over the limit of {self.max_length}")
-            sequences.append(self.fit(ids, kinds, pages, counted=kinds != ANSWER))
-            history += [*self.ask(question), (f"\n{answer}\n", PROMPT, True)]
-        return sequences[-1:] if generate else sequences
+        for turn, (_, answer) in enumerate(example.turns):
+            if turn in example.untrained:
+                continue
+            labels, _ = self.tokenize([(bos, ANSWER, False), (answer, ANSWER, True), (eos, ANSWER, False)])
+            if len(labels) > self.max_length:
+                raise BadRow(f"its answer has {len(labels)} tokens, over the limit of {self.max_length}")
+            prompt = self.shortened(*self.encoder_side(example, pages, turn), pages)
+            if prompt.cut and not self.cuts_questions:
+                break
+            trains = np.arange(len(prompt.ids) + len(labels)) >= len(prompt.ids)
+            sequences.append(Tokens(np.concatenate([prompt.ids, labels]), trains, pages, prompt.cut))
+        return sequences
 
-    def may_not_fit(self, image_tokens: np.ndarray, turns: np.ndarray, answer_bytes: np.ndarray) -> np.ndarray:
-        tight = self.processor.num_image_tokens + len(self.template) + 64 > self.max_length
-        return (image_tokens > self.processor.num_image_tokens) | (answer_bytes + 2 > self.max_length) | tight
+    def encode_prompt(self, example: Example, pages: list[Page], room: int) -> Tokens:
+        """The answer is the decoder's, so it needs no room here."""
+        self.check_shape(example)
+        return self.shortened(*self.encoder_side(example, pages, len(example.turns) - 1), pages)
 
-    def check_fit(self, example: Example) -> None:
-        self.encode(example, [self.largest_page] * len(example.images))
+    def may_not_fit(self, index: np.ndarray, clips: bool) -> np.ndarray:
+        history = np.where(index["turns"] > 1, index["answer_bytes"], 0)
+        per_turn = len(self.template) + 64  # a task token such as <OD> stands for a sentence
+        most = self.processor.num_image_tokens + index["turns"] * per_turn + index["prompt_bytes"] + history
+        return np.maximum(most, index["answer_bytes"] + 2) > self.max_length
+
+    def turns_that_fit(self, example: Example) -> int:
+        return len(self.encode(example, [self.largest_page] * len(example.images)))
 
     @cached_property
     def largest_page(self) -> Page:
@@ -69,7 +93,3 @@ class FlorencePrompter(Prompter):
     @property
     def max_images(self) -> int:
         return 1
-
-    def decode(self, ids: list[int]) -> str:
-        words = [token for token in ids if token not in self.control]
-        return self.tokenizer.decode(words, clean_up_tokenization_spaces=False).strip()

@@ -1,84 +1,65 @@
-"""Turn a row of any known format into examples. This is the only place that knows the formats."""
+"""Turn a row of any known format into examples.
 
-import base64
-import binascii
-import json
+Whatever in a row changes the prompt, the media, the answer or what trains is honoured or refused.
+Every other key that has a value is noted in `Reading.unread`, and listed when the run starts.
+"""
+
 import os
 import re
 import zlib
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
+from vlm_ddp import cells, conversations, donut
+from vlm_ddp.cells import as_list, text
+from vlm_ddp.columns import KNOWN_COLUMNS, Layout, Reading, plain, why_unsupported
 from vlm_ddp.errors import BadRow
 from vlm_ddp.example import IMAGE, Example, Media
-from vlm_ddp.images import Picture
-from vlm_ddp.video import SUFFIXES as VIDEO_SUFFIXES
-from vlm_ddp.video import Clip
 
 Row = dict[str, Any]
 
-# A role, and the column names that have it, the likeliest first.
-ROLES = {
-    "image": ("image", "images", "imagepath", "filename", "imagefile", "imagename", "filepath", "file", "path", "imgname"),
-    "video": ("video", "videos", "videopath", "frames"),
-    "question": ("question", "query", "prompt", "instruction"),
-    "answer": ("answers", "answer", "completion", "response", "output"),
-    "caption": ("caption", "captions", "text"),
-    "messages": ("messages", "conversations", "conversation"),
-    "texts": ("texts",),
-    "system": ("system", "systemprompt"),
-    "page": ("page", "pages"),
-    "id": ("questionid", "id"),
-}
-KNOWN_COLUMNS = {name for names in ROLES.values() for name in names}
-SPEAKERS = {"user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant", "system": "system"}
-MAX_CHARACTERS = 1_000_000  # in one question or answer: far more than any of these models can read
-DEFAULT_PROMPTS = ("Describe this image.",)
+CAPTION_PROMPT = "Describe this image."
+MEDIA_FILE = re.compile(r".+\.(jpe?g|jfif|png|tiff?|webp|bmp|gif|heic|pdf|mp4|mov|webm)", re.I)
+# The formats that write <image> in these columns mean a marker by it, wherever it stands.
+MARKED_QUESTIONS = ("instruction", "query", "input", "problem")
 
 
-def plain(name: str) -> str:
-    """Column names match whatever their case, spaces and underscores."""
-    return re.sub(r"[\s_-]", "", name).casefold()
+def parse(row: Any, reading: Reading) -> list[Example]:
+    values, images = by_role(row, reading)
+    layout = reading.layout(tuple(row))
+    check_unused(row, layout, reading)
+    if not images:
+        refuse_unclaimed_image(row, layout)
+    if not is_desirable(values, layout, reading):
+        reading.notes["rows are labelled false, and don't train"] += 1
+        return []
+    system = text(values.pop("system", None))
+    name = values.pop("id", "")
 
+    if "fields" in layout:
+        examples = from_fields(row, layout["fields"], images, system, reading)
+    elif "texts" in values:
+        examples = from_pairs(values.pop("texts"), images, system, reading)
+    elif "donut" in layout:
+        pairs = donut.questions_and_answers(values.pop("donut", None), reading)
+        examples = [single(images, question, answer, system) for question, answer in pairs]
+    elif "messages" in values or "history" in values or isinstance(values.get("question"), list):
+        examples = conversations.parse(images, as_messages(values), system, reading)
+    elif "question" in layout:
+        examples = [from_question(values, layout, images, system, reading)]
+    elif "caption" in layout or "answer" in layout:
+        examples = [from_caption(row, values, images, system, reading)]
+    else:
+        raise BadRow(
+            f"no known format has the columns {', '.join(row)}; name them with --columns or --fields"
+        )
 
-@dataclass
-class Reading:
-    """How to read the rows of one source."""
-
-    root: str = ""  # image paths are relative to this folder
-    columns: dict[str, str] = field(default_factory=dict)  # role -> column, where the names are unusual
-    fields: tuple[str, ...] = ()  # columns that each hold the answer to one question
-    prompts: tuple[str, ...] = ()  # for captions, which come without a question
-    sheet: bool = False  # cells hold text only, and unknown columns are fields
-    confined: tuple[str, ...] = ()  # if any, image paths may not leave these folders
-    parse: Callable[[Any, "Reading"], list[Example]] | None = None  # a task's own format, in place of `parse` below
-    notes: Counter[str] = field(default_factory=Counter)
-    layouts: dict[tuple[str, ...], dict[str, Any]] = field(default_factory=dict)
-
-    def layout(self, names: tuple[str, ...]) -> dict[str, Any]:
-        """Which columns have which role. Rows mostly share their names, so this is worked out once."""
-        if names not in self.layouts:
-            by_plain = {plain(name): name for name in names}
-            taken = {plain(name) for name in (*self.columns.values(), *self.fields)}
-            for name in (*self.columns.values(), *self.fields):
-                if plain(name) not in by_plain:
-                    raise BadRow(f"there is no column {name!r}; the columns are {', '.join(names)}")
-            found = {
-                role: [by_plain[name] for name in usual if name in by_plain and name not in taken]
-                for role, usual in ROLES.items()
-            } | {role: [by_plain[plain(name)]] for role, name in self.columns.items()}
-            if len(chosen := self.columns.keys() & {"image", "video"}) == 1:
-                found["video" if "image" in chosen else "image"] = []
-            found["fields"] = [by_plain[plain(name)] for name in self.fields]
-            speaks = any(found[role] for role in ("question", "answer", "caption", "messages", "texts", "fields"))
-            if self.sheet and (found["image"] or found["video"]) and not speaks:
-                used = {*found["image"][:1], *found["video"][:1], *found["page"], *found["id"], *found["system"]}
-                found["fields"] = [name for name in names if name not in used]
-            found["unused"] = [name for name in names if self.sheet and not any(name in own for own in found.values())]
-            self.layouts[names] = {role: columns for role, columns in found.items() if columns}
-        return self.layouts[names]
+    for role in values.keys() - {"image", "video", "page"}:  # what the format didn't take
+        reading.unread.update(layout[role])
+    if len(examples) == 1:
+        examples[0].id = name
+    if examples and len(examples[0].answers) > 1:
+        reading.notes["rows list several answers: the first trains, and all count in scores"] += 1
+    return examples
 
 
 def by_role(row: Any, reading: Reading) -> tuple[Row, tuple[Media, ...]]:
@@ -86,230 +67,215 @@ def by_role(row: Any, reading: Reading) -> tuple[Row, tuple[Media, ...]]:
     if not isinstance(row, dict):
         raise BadRow(f"a row must be an object with named values, not {str(row)[:40]!r}")
     layout = reading.layout(tuple(row))
-    cells: Row = {}
+    values: Row = {}
     for role, columns in layout.items():
-        for column in columns:
-            if (value := row[column]) is not None and value != "":
-                cells[role] = value
-                break
-    if reading.sheet:
-        cells = {role: from_cell(role, layout[role][0], value) for role, value in cells.items()}
-        if (shown := layout.get("image") or layout.get("video")) and not cells.keys() & {"image", "video"}:
-            raise BadRow(f"the {shown[0]!r} cell is empty; for a row of text alone, write [] there")
-    if cells.get("video") and cells.get("image"):
-        image, video = layout["image"][0], layout["video"][0]
-        raise BadRow(f"it has an image and a clip; choose with --columns image={image} or --columns video={video}")
-    if cells.get("video"):
-        return cells, clips(cells["video"], reading)
-    return cells, pictures(cells.get("image"), cells.get("page"), reading)
+        if role in ("fields", "unused", "unsupported"):
+            continue
+        filled = {name: row[name] for name in columns if row[name] is not None and row[name] != ""}
+        if reading.sheet:
+            filled = {name: cells.from_sheet(role, name, value) for name, value in filled.items()}
+        if len(filled) > 1 and not reading.format_1:
+            check_agreement(role, filled, reading)
+        if filled:
+            values[role] = next(iter(filled.values()))
 
-
-def parse(row: Any, reading: Reading) -> list[Example]:
-    if reading.parse:
-        return reading.parse(row, reading)
-    cells, images = by_role(row, reading)
-    layout = reading.layout(tuple(row))
-    system = text(cells["system"]) if "system" in cells else ""
-    name = cells.get("id", "")
-
-    if "fields" in layout:
-        filled = [column for column in layout["fields"] if text(row[column])]
-        reading.notes["empty cells ask no question"] += len(layout["fields"]) - len(filled)
-        return [single(images, field_question(column), row[column], system, "", column) for column in filled]
-    if "texts" in cells:
-        pairs = as_list(cells["texts"])
-        if not all(isinstance(pair, dict) and "user" in pair for pair in pairs):
-            raise BadRow("'texts' must be a list of objects with 'user' and 'assistant'")
-        return [single(images, pair["user"], pair.get("assistant"), system) for pair in pairs]
-    if "messages" in cells:
-        return [conversation(images, as_list(cells["messages"]), system, name, reading)]
-    if isinstance(cells.get("question"), list):  # TRL's prompt and completion, as lists of messages
-        reply = cells.get("answer", [])
-        reply = reply if isinstance(reply, list) else [{"role": "assistant", "content": reply}]
-        return [conversation(images, cells["question"] + reply, system, name, reading)]
-    if "question" in layout:
-        if "image" not in layout and "video" not in layout:
-            refuse_unclaimed_image(row)
-        return [single(images, cells.get("question"), cells.get("answer", cells.get("caption")), system, name)]
-    if "caption" in layout or "answer" in layout:
-        if "caption" not in layout and not reading.prompts:
-            raise BadRow("there is an answer but no question; pass --columns question=NAME, or --prompts-file")
-        if not images:
-            raise BadRow(f"a caption needs an image, but the row has only {', '.join(row)}")
-        caption = cells.get("answer", cells.get("caption"))
-        prompts = reading.prompts or DEFAULT_PROMPTS
-        prompt = prompts[zlib.crc32(str(caption).encode(errors="replace")) % len(prompts)]
-        return [single(images, prompt, caption, system, name)]
-    raise BadRow(f"no known format has the columns {', '.join(row)}; name them with --columns or --fields")
-
-
-def refuse_unclaimed_image(row: Row) -> None:
-    """Text-only rows are allowed, so an image under an unusual name would be left out in silence."""
-    for name, value in row.items():
-        named = isinstance(value, str) and re.fullmatch(
-            r"\S+\.(jpe?g|png|tiff?|webp|pdf|mp4|mov|webm)", value, re.IGNORECASE
+    media_columns = layout.get("image") or layout.get("video")
+    if reading.sheet and media_columns and not values.keys() & {"image", "video"}:
+        raise BadRow(
+            f"the {media_columns[0]!r} cell is empty; for a row of text alone, write [] there"
         )
-        if (named or (isinstance(value, dict) and "bytes" in value)) and plain(name) not in KNOWN_COLUMNS:
-            raise BadRow(f"the column {name!r} seems to hold the image; pass --columns image={name}")
+    if values.get("video") and values.get("image"):
+        image, video = layout["image"][0], layout["video"][0]
+        raise BadRow(
+            f"it has an image and a clip; choose with --columns image={image} or "
+            f"--columns video={video}"
+        )
+    if values.get("video"):
+        return values, cells.clips(values["video"], reading)
+    return values, cells.pictures(values.get("image"), values.get("page"), reading)
 
 
-def from_cell(role: str, column: str, value: str) -> Any:
-    """A sheet has no lists, so they come as JSON. A single 'answer' is always text."""
-    listed = role in ("image", "video", "messages", "texts") or plain(column) in ("answers", "captions")
-    if value.startswith("[") and (listed or re.match(r'\[\s*\{\s*"(role|content)"', value)):
-        try:
-            return json.loads(value, parse_float=str, parse_int=str)
-        except ValueError:
-            if role not in ("image", "video"):
-                raise BadRow(f'{column!r} starts like a list but is not JSON; write ["a", "b"]') from None
-    return value
+def check_agreement(role: str, filled: Row, reading: Reading) -> None:
+    """Several columns could have one role. The first is taken only if that loses nothing."""
+    (first, taken), *others = filled.items()
+    for name, value in others:
+        if role in ("image", "video"):  # often the bytes, and the name that they once had
+            embedded = all(isinstance(item, dict | bytes) for item in as_list(taken))
+            agrees = (embedded and bool(taken)) or file_names(taken) == file_names(value)
+        else:
+            agrees = role == "id" or all(item in as_list(taken) for item in as_list(value))
+        if not agrees and not cells.is_empty(value):
+            raise BadRow(
+                f"both {first!r} and {name!r} could be the {role}, and they differ; "
+                f"pass --columns {role}={first} or --columns {role}={name}"
+            )
+        reading.unread.add(name)
+
+
+def file_names(cell: Any) -> list[str]:
+    return [os.path.basename(str(path)) for path in as_list(cell)]
+
+
+def check_unused(row: Row, layout: Layout, reading: Reading) -> None:
+    for name in layout.get("unsupported", ()):
+        if not cells.is_empty(row[name]) and row[name] not in ("[]", "{}"):
+            reason = why_unsupported(name) or "belongs in the question"
+            raise BadRow(f"the column {name!r} {reason}. --ignore-columns {name} drops it")
+    for name in layout.get("unused", ()):
+        if not cells.is_empty(row[name]):
+            reading.unread.add(name)
+
+
+def refuse_unclaimed_image(row: Row, layout: Layout) -> None:
+    """Rows of text alone are allowed, so an image under an unusual name would be left out."""
+    for name in layout.get("unused", ()):
+        for value in as_list(row[name]):
+            named = isinstance(value, str) and (
+                MEDIA_FILE.fullmatch(value) or value.startswith("data:image/")
+            )
+            embedded = isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)
+            if (named or embedded) and plain(name) not in KNOWN_COLUMNS:
+                raise BadRow(
+                    f"the column {name!r} seems to hold the image; pass --columns image={name}, "
+                    f"or --ignore-columns {name}"
+                )
+
+
+def is_desirable(values: Row, layout: Layout, reading: Reading) -> bool:
+    """KTO's rows mark a bad answer with false. Any other label says nothing about training."""
+    label = str(values.get("desirable")).strip().lower()
+    if label == "0":
+        name = layout["desirable"][0]
+        raise BadRow(
+            f"its {name!r} is 0, which could be a class or mark a bad answer; write false for "
+            f"that, or pass --columns answer={name} or --ignore-columns {name}"
+        )
+    if label in ("true", "false"):
+        del values["desirable"]
+    return label != "false"
 
 
 def field_question(column: str) -> str:
     return column if column.endswith("?") else f"What is the {column.replace('_', ' ').lower()}?"
 
 
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+def from_fields(
+    row: Row, columns: list[str], images: tuple[Media, ...], system: str, reading: Reading
+) -> list[Example]:
+    """A question for each column. An empty cell means that the document has no such value."""
+    examples = []
+    for column in columns:
+        example = single(images, field_question(column), row[column], system)
+        example.field = column
+        if not example.answers:
+            if reading.skip_empty_cells:
+                reading.notes["empty cells ask no question"] += 1
+                continue
+            example.answers = ("",)
+            reading.notes[
+                f"empty cells under {column!r} mean that the document has none "
+                "(if they are unlabelled, pass --skip-empty-cells)"
+            ] += 1
+        examples.append(example)
+    return examples
 
 
-def text(value: Any) -> str:
-    if type(value) is not str:
-        if isinstance(value, dict | list | bytes):
-            raise BadRow(f"expected text, found {str(value)[:60]}")
-        value = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-    if len(value) > MAX_CHARACTERS:
-        raise BadRow(f"a text has {len(value):,} characters, over the limit of {MAX_CHARACTERS:,}")
-    return value.replace(IMAGE, "").replace("\r\n", "\n").strip()
+def from_pairs(
+    cell: Any, images: tuple[Media, ...], system: str, reading: Reading
+) -> list[Example]:
+    """The Cauldron's independent questions."""
+    pairs = as_list(cell)
+    if not pairs or not all(isinstance(pair, dict) and "user" in pair for pair in pairs):
+        raise BadRow("'texts' must be a list of objects with 'user' and 'assistant'")
+    for pair in pairs:
+        conversations.check_keys(pair, ("user", "assistant"), "'texts'", reading)
+    return [single(images, pair["user"], pair.get("assistant"), system) for pair in pairs]
 
 
-def clips(cell: Any, reading: Reading) -> tuple[Clip, ...]:
-    """A video file, a list of frames, or a list of either."""
-    if isinstance(cell, list) and any(isinstance(item, list) for item in cell):
-        return tuple(clip for item in cell for clip in clips(item, reading))
-    files = tuple(picture(item, None, reading) for item in as_list(cell))
-    if not files:
-        raise BadRow("a clip has no frames")
-    if not isinstance(cell, list) or all(file.path.lower().endswith((*VIDEO_SUFFIXES, ".gif")) for file in files):
-        return tuple(Clip((file,), encoded=True) for file in files)
-    return (Clip(files),)
+def take_question(values: Row) -> str:
+    """Alpaca's prompt is the instruction, a newline and the input."""
+    parts = [text(values.pop("question", None)), text(values.pop("input", None))]
+    return "\n".join(part for part in parts if part)
 
 
-def pictures(cell: Any, page: Any, reading: Reading) -> tuple[Media, ...]:
-    images = as_list(cell)
-    if page is None:
-        files = [picture(image, None, reading) for image in images]
-        return tuple([Clip((file,), True) if file.path.lower().endswith(VIDEO_SUFFIXES) else file for file in files])
-    pages = [text(number).removesuffix(".0") for number in as_list(page)]
-    if not all(number.isdecimal() and int(number) > 0 for number in pages):
-        raise BadRow(f"page {page!r} is not a whole number from 1")
-    if len(images) == 1:
-        images = images * len(pages)
-    if images and len(images) != len(pages):
-        raise BadRow(f"there are {len(images)} images but {len(pages)} page numbers")
-    return tuple(picture(image, int(number), reading) for image, number in zip(images, pages, strict=False))
+def as_messages(values: Row) -> list[Any]:
+    """The formats that hold a conversation, as one list of messages. Takes what it uses."""
+    if "messages" in values:
+        messages = list(as_list(values.pop("messages")))
+        if not messages or speaker_of(messages[-1]) != "user":
+            return messages
+    elif isinstance(values.get("question"), list):  # TRL: only the completion trains
+        messages = [
+            message | {"loss": False} if speaker_of(message) == "assistant" else message
+            for message in values.pop("question")
+        ]
+    else:
+        messages = []
+        for pair in as_list(values.pop("history")):
+            if not isinstance(pair, list) or len(pair) != 2:
+                raise BadRow("'history' must be a list of [question, answer] pairs")
+            messages.append({"role": "user", "content": pair[0]})
+            messages.append({"role": "assistant", "content": pair[1]})
+        messages.append({"role": "user", "content": take_question(values)})
+    reply = values.pop("answer", [])
+    if isinstance(reply, list):
+        return messages + reply
+    return [*messages, {"role": "assistant", "content": reply}]
 
 
-def picture(image: Any, page: int | None, reading: Reading) -> Picture:
-    if isinstance(image, dict):  # how `datasets` stores an image
-        if image.get("bytes"):
-            return Picture(image.get("path") or "", image["bytes"], page)
-        image = image.get("path") or image.get("url")
-    if isinstance(image, bytes):
-        return Picture(data=image, page=page)
-    if not isinstance(image, str) or not image.strip():
-        raise BadRow(f"{image!r} is not the path of an image")
-    if image.startswith("data:"):
-        try:
-            return Picture(data=base64.b64decode(image.partition(",")[2]), page=page)
-        except binascii.Error:
-            raise BadRow("the image's data: URL is not base64") from None
-    if image.startswith(("http://", "https://")):
-        raise BadRow(f"the image {image} is a URL; download it and give its path")
-    path = os.path.normpath(os.path.join(reading.root, image.strip().replace("\\", "/")))
-    if reading.confined and not path.startswith(reading.confined):
-        raise BadRow(f"the image {image} lies outside the download; pass its folder as --image-root")
-    return Picture(path, page=page)
-
-
-def marker(images: tuple[Media, ...], words: str) -> str:
-    """What formats without typed content write in the place of an image or a clip."""
-    return "<video>" if "<video>" in words and not any(isinstance(image, Picture) for image in images) else "<image>"
-
-
-def single(
-    images: tuple[Media, ...], question: Any, answer: Any, system: str, name: Any = "", column: str = ""
-) -> Example:
-    """One question that stands alone. The images come first, so that its neighbours can share them."""
-    asked = text(question)
-    if not asked:
-        raise BadRow("the question is empty")
-    mark = marker(images, asked)
-    if images and (asked.startswith(mark) or asked.endswith(mark)) and asked.count(mark) == len(images):
-        asked = asked.replace(mark, "").strip()
-    answers = tuple([reference for value in as_list(answer) if (reference := text(value))])
-    return Example(
-        images, ((IMAGE * len(images) + asked, answers[0] if answers else ""),), answers, system, name, column
-    )
-
-
-def conversation(images: tuple[Media, ...], messages: list[Any], system: str, name: Any, reading: Reading) -> Example:
-    inline: list[Media] = []
-    said = [message_text(message, inline, reading) for message in messages]
-    images = images or tuple(inline)
-    if said and said[0][0] == "system":
-        system = said.pop(0)[1]
-    if not said or any(speaker != ("user", "assistant")[n % 2] for n, (speaker, _) in enumerate(said)):
-        raise BadRow(f"turns must alternate from user to assistant, not {', '.join(s for s, _ in said) or 'be empty'}")
-    questions, replies = [words for _, words in said[::2]], [words for _, words in said[1::2]]
-    if any(IMAGE in words for words in (system, *replies)):
-        raise BadRow("only the user's turns may hold images")
-    if not any(IMAGE in question for question in questions):
-        mark = marker(images, "".join(questions))
-        if not images and any(question.startswith(mark) or question.endswith(mark) for question in questions):
-            raise BadRow(f"the text has an {mark} marker, but the row has no {mark[1:-1]}")
-        questions = [question.replace(mark, IMAGE) if images else question for question in questions]
-    marks = sum(question.count(IMAGE) for question in questions)
-    if marks == 0:
-        questions[0] = IMAGE * len(images) + questions[0]
-    elif marks != len(images):
-        raise BadRow(f"the text has {marks} image markers, but the row has {len(images)} images")
-    replies += [""] * (len(questions) - len(replies))
-    if not all(replies[:-1]) or not all(questions):
-        raise BadRow("a turn is empty")
-    turns = tuple(zip(map(images_first, questions), replies, strict=True))
-    return Example(images, turns, (replies[-1],) if replies[-1] else (), system, name)
-
-
-def message_text(message: Any, inline: list[Media], reading: Reading) -> tuple[str, str]:
-    """(speaker, text with IMAGE marks). Images that the message itself holds are added to `inline`."""
+def speaker_of(message: Any) -> str | None:
     if not isinstance(message, dict):
-        raise BadRow(f"a message must be an object, not {str(message)[:40]!r}")
-    speaker = str(message.get("role") or message.get("from")).strip().lower()
-    if speaker not in SPEAKERS:
-        raise BadRow(f"the role {speaker!r} is not one of {', '.join(SPEAKERS)}")
-    content = message.get("content", message.get("value"))
-    if not isinstance(content, list):
-        return SPEAKERS[speaker], text(content)
-    words = ""
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind == "text":
-            words += ("\n" if words and not words.endswith(IMAGE) else "") + text(part.get("text"))
-        elif kind in ("image", "image_url"):
-            words += IMAGE
-            if held := next(filter(None, map(part.get, ("image", "path", "url", "image_url"))), None):
-                inline.append(picture(held, None, reading))
-        elif kind == "video":
-            words += IMAGE
-            if held := next(filter(None, map(part.get, ("video", "path"))), None):
-                inline += clips(held, reading)
-        else:
-            raise BadRow(f"content of type {kind!r} is not supported; use 'text', 'image' or 'video'")
-    return SPEAKERS[speaker], words
+        return None
+    return conversations.SPEAKERS.get(str(message.get("role") or message.get("from")).lower())
 
 
-def images_first(question: str) -> str:
-    """Move images from either end to the front. Several images within a sentence keep their places."""
-    marks, middle = question.count(IMAGE), question.strip(IMAGE + " \n\t")
-    return question if marks > 1 and IMAGE in middle else IMAGE * marks + middle.replace(IMAGE, "")
+def from_question(
+    values: Row, layout: Layout, images: tuple[Media, ...], system: str, reading: Reading
+) -> Example:
+    inline: list[Media] = []
+    question = conversations.expand_tags(take_question(values), inline, reading)
+    images = conversations.one_source(images, tuple(inline))
+    answer = values.pop("answer") if "answer" in values else values.pop("caption", None)
+    marked = plain(layout["question"][0]) in MARKED_QUESTIONS
+    return standing_alone(images, question, answer, system, marked)
+
+
+def from_caption(
+    row: Row, values: Row, images: tuple[Media, ...], system: str, reading: Reading
+) -> Example:
+    if "caption" not in reading.layout(tuple(row)) and not reading.prompts:
+        raise BadRow(
+            "there is an answer but no question; pass --columns question=NAME, --prompts-file or "
+            "--fields"
+        )
+    if not images:
+        raise BadRow(f"a caption needs an image, but the row has only {', '.join(row)}")
+    caption = values.pop("answer") if "answer" in values else values.pop("caption", None)
+    return single(images, caption_prompt(caption, reading), caption, system)
+
+
+def caption_prompt(caption: Any, reading: Reading) -> str:
+    prompts = reading.prompts or (CAPTION_PROMPT,)
+    return prompts[zlib.crc32(str(caption).encode(errors="replace")) % len(prompts)]
+
+
+def single(images: tuple[Media, ...], question: Any, answer: Any, system: str) -> Example:
+    return standing_alone(images, text(question), answer, system, marked=False)
+
+
+def standing_alone(
+    images: tuple[Media, ...], question: str, answer: Any, system: str, marked: bool
+) -> Example:
+    """One question. Unless the format is `marked`, a lone <image> within a sentence is just text."""
+    if not question:
+        raise BadRow("the question is empty")
+    mark = conversations.marker(images, question)
+    is_text = mark in question and IMAGE not in question and not marked
+    if question.startswith(mark) or question.endswith(mark) or question.count(mark) == len(images) > 1:
+        is_text = False
+    if is_text:
+        question = IMAGE * len(images) + question
+    else:
+        (question,) = conversations.place_images([question], images)
+    answers = tuple([reference for reference in map(text, as_list(answer)) if reference])
+    return Example(images, ((question, answers[0] if answers else ""),), answers, system)

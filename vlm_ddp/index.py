@@ -1,10 +1,12 @@
 """The index of a dataset: a few numbers per example. Text and images stay in their tables until asked for."""
 
 import os
+import re
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,14 +16,21 @@ import xxhash
 from PIL import Image
 from torch.utils.data import Dataset
 
-from vlm_ddp import console, formats
+from vlm_ddp import console, format_1, formats, storage
+from vlm_ddp.columns import Reading
 from vlm_ddp.errors import BadRow
-from vlm_ddp.example import Example
+from vlm_ddp.example import IMAGE, Example
 from vlm_ddp.files import Rows
 from vlm_ddp.video import Clip
 
-COLUMNS = ("row", "part", "group", "images", "turns", "answer_bytes")  # a row may hold several examples: its parts
+# A row may hold several examples: its parts. Examples with the same images form a group.
+COLUMNS = ("row", "part", "group", "images", "turns", "answer_bytes", "prompt_bytes", "shape")
 ENTRY = np.dtype([("source", "u2"), ("stream", "u2"), *((name, "u4") for name in COLUMNS)])
+FINGERPRINTED = np.dtype(ENTRY.descr[:8])  # checkpoints store a checksum of exactly these
+# Of one image: its group, its content, that of its whole file, and its place in the dataset.
+CHECKSUMS = np.dtype([("group", "u4"), ("image", "u8"), ("document", "u8"), ("place", "u8")])
+UNREADABLE = 0
+BOXES = re.compile(r"<loc_?\d|box_start|<box>|bbox|point_2d|\[\s*[\d.]+(,\s*[\d.]+){3}\s*\]")
 PAGE_ID = ["ucsf_document_id", "ucsf_document_page_no"]  # DocVQA repeats a page's bytes in each of its rows
 
 
@@ -31,14 +40,38 @@ class Source:
 
     name: str
     rows: Rows
-    reading: formats.Reading
+    reading: Reading
     local: bool = True  # the user's own data, whose images are checked before training
     lenient: bool = False  # a named Hub dataset, which the user can't repair: bad rows are counted and left out
     faults: list[str] = field(default_factory=list)  # of the rows that are not in the index
     sizes: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), np.int64))  # (row, bytes) of each image
     text_hash: str = ""
     has_clips: bool = False
+    has_boxes: bool = False  # its text points at places in its images
+    notes: list[str] = field(default_factory=list)  # on how its rows were read
     last: tuple[int, list[Example]] = (-1, [])
+    known_checksums: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # by row
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"known_checksums": {}}  # the ranks don't need them
+
+    def parse(self, row: Any) -> list[Example]:
+        if self.reading.parse:
+            return self.reading.parse(row, self.reading)
+        return (format_1 if self.reading.format_1 else formats).parse(row, self.reading)
+
+    def checksums(self, row: int) -> list[tuple[int, int]]:
+        """(image, document) for each image of a row. A row without one is known by its text."""
+        if row not in self.known_checksums:
+            try:
+                examples = self.examples(row)
+                names = [(media.digest(), media.document()) for media in examples[0].images]
+                text = repr([example.turns for example in examples])
+                pairs = [(checksum(a), checksum(b)) for a, b in names or [(text, text)]]
+            except BadRow:  # named by the check, or when training reaches it
+                pairs = [(UNREADABLE, UNREADABLE)]
+            self.known_checksums[row] = pairs
+        return self.known_checksums[row]
 
     def where(self, row: int) -> str:
         return f"{self.name}, row {self.rows.number(row)}"
@@ -46,7 +79,7 @@ class Source:
     def examples(self, row: int) -> list[Example]:
         last = self.last  # a row's questions are mostly asked for one after another
         if last[0] != row:
-            last = self.last = (row, formats.parse(self.rows[row], self.reading))
+            last = self.last = (row, self.parse(self.rows[row]))
             for part, example in enumerate(last[1]):
                 example.where = self.where(row)
                 if example.id == "":
@@ -73,15 +106,14 @@ class Source:
         file_size = lru_cache(2**16)(size_on_disk)
         entries, sizes, hasher = array("I"), array("q"), xxhash.xxh3_64()
         groups: dict[Any, int] = {}
+        shapes: dict[Any, int] = {}
         for row, raw in enumerate(console.progress(rows, desc=f"Reading {self.name}", unit="row")):
             if by_page:
                 raw["image"] = "-".join(str(raw[name]) for name in PAGE_ID)
             try:
-                examples = formats.parse(rows.decode(raw), self.reading)
-                answers = ["".join([answer for _, answer in example.turns]).encode() for example in examples]
+                examples = self.parse(rows.decode(raw))
+                lengths = [text_bytes(example) for example in examples]
                 hasher.update(repr([(e.turns, e.answers, e.system) for e in examples]).encode())
-                for example in examples:
-                    example.question.encode()
             except (BadRow, UnicodeEncodeError) as error:
                 self.faults.append(f"{self.where(row)}: {error}")
                 continue
@@ -96,7 +128,12 @@ class Source:
                 self.has_clips |= isinstance(picture, Clip)
                 sizes.extend((row, len(picture.data) if picture.data else file_size(picture.path)))
             for part, example in enumerate(examples):
-                entries.extend((row, part, group, len(images), len(example.turns), len(answers[part])))
+                shape = shapes.setdefault(shape_of(example), len(shapes))
+                entries.extend((row, part, group, len(images), len(example.turns), *lengths[part], shape))
+                if example.untrained:
+                    hasher.update(repr(example.untrained).encode())
+                self.has_boxes |= any(BOXES.search(text) for turn in example.turns for text in turn)
+        self.notes = [f"{count:,} {note}." for note, count in self.reading.notes.items()]
         self.sizes = np.array(sizes, np.int64).reshape(-1, 2)
         if by_page:
             self.sizes[:, 1] = byte_counts(self.rows.table.column("image").chunks)[self.sizes[:, 0]]
@@ -111,10 +148,30 @@ class Source:
         row = np.repeat(rows, pair_counts)
         part = np.arange(len(row)) - np.repeat(np.cumsum(pair_counts) - pair_counts, pair_counts)
         answer_bytes = byte_counts([chunk.flatten() for chunk in texts.chunks], "assistant")
+        prompt_bytes = byte_counts([chunk.flatten() for chunk in texts.chunks], "user")
         image_bytes = byte_counts([chunk.flatten() for chunk in images.chunks])
         self.sizes = np.stack([np.repeat(rows, image_counts), image_bytes], axis=1).astype(np.int64)
         self.text_hash = xxhash.xxh3_64_hexdigest(self.sizes.tobytes())
-        return [row, part, row, image_counts[row], np.ones_like(row), answer_bytes]
+        return [row, part, row, image_counts[row], np.ones_like(row), answer_bytes, prompt_bytes, image_counts[row]]
+
+
+def checksum(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode(errors="replace"))
+
+
+def text_bytes(example: Example) -> tuple[int, int]:
+    """(of the answers, of the prompts). An empty answer counts as 1, since 0 means unlabelled."""
+    answer_bytes, prompt_bytes = 0, len(example.system.encode())
+    for question, answer in example.turns:
+        answer_bytes += len(answer.encode())
+        prompt_bytes += len(question.encode())
+    return max(answer_bytes, len(example.answers[:1])), prompt_bytes
+
+
+def shape_of(example: Example) -> tuple[Any, ...]:
+    """Where it has text and images. A chat template takes or refuses all of one shape alike."""
+    turns = [tuple(map(bool, question.split(IMAGE))) for question, _ in example.turns]
+    return (bool(example.system), *turns, *map(type, example.images))
 
 
 def byte_counts(chunks: Sequence[pa.StructArray], name: str = "bytes") -> np.ndarray:
@@ -137,6 +194,7 @@ class Examples(Dataset):
         # Only a mixture has several streams. Each has a name, and gives an epoch a quota of examples, or all.
         self.streams: list[str] = [""]
         self.quotas: list[int | None] = [None]
+        self.trained_on = np.zeros(0, np.int64)  # in a set to score: examples that the model has seen
 
     @classmethod
     def join(cls, parts: Sequence["Examples"]) -> "Examples":
@@ -194,6 +252,29 @@ class Examples(Dataset):
         """The first example of each group."""
         return np.sort(np.unique(self.groups, return_index=True)[1])
 
+    def checksums(self) -> np.ndarray:
+        """A line of `CHECKSUMS` for each image of each group. This reads the images' bytes."""
+        if all(source.local for source in self.sources):
+            return self.read_checksums()
+
+        def save(folder: Path) -> None:
+            np.save(folder / "checksums.npy", self.read_checksums())
+
+        # A Hub dataset may have hundreds of gigabytes, and is read once.
+        key = repr([(source.name, int(source.sizes.sum())) for source in self.sources])
+        folder = storage.cached_folder("checksums", (key + self.fingerprint()).encode(), save)
+        return np.load(folder / "checksums.npy")
+
+    def read_checksums(self) -> np.ndarray:
+        lines = []
+        entries = self.index[self.firsts()][["source", "row", "group"]].tolist()
+        for number, row, group in console.progress(entries, desc="Identifying images", unit="image"):
+            source = self.sources[number]
+            for position, (image, document) in enumerate(source.checksums(row)):
+                place = checksum(f"{source.text_hash} {row} {position}")
+                lines.append((group, image, document, place))
+        return np.array(lines, CHECKSUMS)
+
     def describe(self) -> str:
         images, alone = np.count_nonzero(self.index["images"][self.firsts()]), np.sum(self.index["images"] == 0)
         if not images:
@@ -201,8 +282,11 @@ class Examples(Dataset):
         kind = "clips" if self.has_clips else "images"
         return f"{len(self):,} questions on {images:,} {kind}" + (f" ({alone:,} have no image)" if alone else "")
 
+    def identity(self) -> str:
+        return f"{len(self):,} questions with checksum {self.fingerprint()}"
+
     def fingerprint(self) -> str:
         """Changes with the text and the grouping. A damaged image may be replaced, and the folder moved."""
         hasher = xxhash.xxh3_64(repr([self.quotas, [source.text_hash for source in self.sources]]).encode())
-        hasher.update(np.ascontiguousarray(self.index).view(np.uint8).data)
+        hasher.update(self.index[list(FINGERPRINTED.names or ())].astype(FINGERPRINTED).view(np.uint8).data)
         return hasher.hexdigest()

@@ -8,7 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from vlm_ddp import checkpoints, console, flags, mixture, report, runs, scripts_folder, storage, upload
+from vlm_ddp import checkpoints, console, flags, mixture, report, runs, scripts_folder, sources, storage, upload
 from vlm_ddp.console import log
 from vlm_ddp.errors import EXIT_STOPPED, UserError
 from vlm_ddp.index import Examples
@@ -74,7 +74,8 @@ def conclude(
     report.write_for_run(run.folder, rows, val_sets)
     if progress.skipped or progress.shortened:
         log.info(
-            f"In training, {progress.skipped:,} bad rows were skipped and {progress.shortened:,} prompts shortened."
+            f"In training, {progress.skipped:,} bad rows were skipped and {progress.shortened:,} examples "
+            "shortened by the length limit."
         )
     if stop:
         saved = " and saved" if progress.step else ""
@@ -82,21 +83,23 @@ def conclude(
         if stop.bad_rows:
             raise UserError(f"{stop.bad_rows[0]}. Fix it, or resume with --skip-bad-rows")
         return EXIT_STOPPED
+    best = checkpoints.best(run.folder) or run.checkpoint
+    assert best
     if rows:
-        sum_up(run, rows, train_set, list(val_sets))
-    last = checkpoints.newest(run.folder) or run.checkpoint
-    assert last
-    log.info(f"Finished. The model is in {last}, and the report in {run.folder / 'report.html'}. Next:")
-    words = ["--model", str(last), *(held_out(run.args) or try_out)]
+        sum_up(run, rows, train_set, list(val_sets), best)
+    which = "best model" if checkpoints.rivals(run.folder) else "model"
+    log.info(f"Finished. The {which} is in {best}, and the report in {run.folder / 'report.html'}. Next:")
+    words = ["--model", str(best), *(held_out(run.args) or try_out)]
     log.info(f"  {scripts_folder.command('evaluate')} {shlex.join(words)}")
     if run.args.push_to_hub:
-        upload.push(last, run.args.push_to_hub)
+        upload.push(best, run.args.push_to_hub)
     return 0
 
 
-def sum_up(run: runs.Run, rows: Table, train_set: Examples, val_names: list[str]) -> None:
-    progress, first, last = run.progress, rows[0], rows[-1]
-    final = last | {"real_token_share": progress.real_positions / progress.positions if progress.positions else None}
+def sum_up(run: runs.Run, rows: Table, train_set: Examples, val_names: list[str], best: Path) -> None:
+    progress, first, last = run.progress, rows[0], checkpoints.read_state(best)["progress"]["scores"]
+    final = rows[-1] | {"best_checkpoint": best.name}
+    final |= {"real_token_share": progress.real_positions / progress.positions if progress.positions else None}
     if len(train_set.streams) > 1 and (seen := sum(progress.by_stream)):
         pairs = list(zip(train_set.streams, progress.by_stream, strict=True))
         final["sources"] = [{"dataset": name, "examples": count, "share": count / seen} for name, count in pairs]
@@ -116,5 +119,5 @@ def held_out(args: Namespace) -> list[str]:
     if args.val_dataset or not args.validation or mixture.is_mixture(args.dataset):
         return []
     parser, settings = flags.evaluate_parser(), flags.settings(args)
-    reading = [word for name in sorted(mixture.OPTIONS) for word in parser.words(name, settings[name], set())]
+    reading = [word for name in sorted(sources.FLAGS) for word in parser.words(name, settings[name], set())]
     return ["--dataset", args.dataset, "--split", "validation", *reading]

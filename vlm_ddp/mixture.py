@@ -10,9 +10,7 @@ from vlm_ddp.errors import UserError
 from vlm_ddp.flags import parse_ratios
 from vlm_ddp.index import Examples
 from vlm_ddp.parsing import read_settings
-from vlm_ddp.sources import Options
-
-OPTIONS = {field.name for field in dataclasses.fields(Options)} - {"parse", "format_1"}
+from vlm_ddp.sources import FLAGS, Options
 
 
 @dataclasses.dataclass
@@ -91,11 +89,13 @@ def read(path: Path, defaults: Options) -> Mixture:
 def entry(path: Path, source: Any, defaults: Options) -> Entry:
     source = source if isinstance(source, dict) else {"dataset": source}
     source = {str(key).lower().replace("-", "_"): value for key, value in source.items()}
-    allowed = {"dataset", "weight", "size", *OPTIONS}
+    allowed = {"dataset", "weight", "size", *FLAGS}
     if source.keys() - allowed or not isinstance(source.get("dataset"), str):
         raise UserError(f"{path}: in {source}, 'dataset' is needed, and the keys may be {', '.join(sorted(allowed))}")
     if not isinstance(source.get("columns", {}), dict) or not isinstance(source.get("fields", []), list):
         raise UserError(f"{path}: in {source}, 'columns' maps roles to names, and 'fields' is a list")
+    if not isinstance(source.get("ignore_columns", []), list):
+        raise UserError(f"{path}: in {source}, 'ignore_columns' is a list")
     for key in ("dataset", "image_root", "prompts_file", "data_dir"):
         if key in source and (path.parent / str(source[key])).exists():
             source[key] = str(path.parent / str(source[key]))
@@ -105,7 +105,7 @@ def entry(path: Path, source: Any, defaults: Options) -> Entry:
         except ValueError as error:
             raise UserError(f"{path}: split_ratios: {error}") from None
     positive(path, source, "max_rows", int)
-    options = dataclasses.replace(defaults, **{key: source[key] for key in source.keys() & OPTIONS})
+    options = dataclasses.replace(defaults, **{key: source[key] for key in source.keys() & FLAGS})
     return Entry(
         source["dataset"], options, positive(path, source, "weight", float), positive(path, source, "size", int)
     )

@@ -46,20 +46,21 @@ class Padded:
     targets: torch.Tensor  # [answer tokens]
 
 
-def arrange(sequences: Sequence[Tokens], config: Any) -> Row | Padded:
+def arrange(sequences: Sequence[Tokens], pages: list[Page], config: Any) -> Row | Padded:
+    """`pages` are those of the whole batch, in the order of their features."""
     if config.is_encoder_decoder:
-        return pad(sequences, config.image_token_id, config.text_config.pad_token_id)
-    return pack(sequences, config.image_token_id, getattr(config.vision_config, "spatial_merge_size", None))
+        return pad(sequences, pages, config.image_token_id, config.text_config.pad_token_id)
+    return pack(sequences, pages, config.image_token_id, getattr(config.vision_config, "spatial_merge_size", None))
 
 
 def distinct_pages(sequences: Sequence[Tokens]) -> list[Page]:
     return list({page.key: page for sequence in sequences for page in sequence.pages}.values())
 
 
-def number_features(sequences: Sequence[Tokens], image_token: int) -> list[np.ndarray]:
+def number_features(sequences: Sequence[Tokens], pages: list[Page], image_token: int) -> list[np.ndarray]:
     """Each sequence's ids, with every image token replaced by the number of its feature row."""
     rows, start = {}, 0
-    for page in distinct_pages(sequences):
+    for page in pages:
         rows[page.key] = np.arange(start, start := start + page.tokens.count(image_token))
     numbered = [sequence.ids.copy() for sequence in sequences]
     for ids, sequence in zip(numbered, sequences, strict=True):
@@ -68,9 +69,9 @@ def number_features(sequences: Sequence[Tokens], image_token: int) -> list[np.nd
     return numbered
 
 
-def pack(sequences: Sequence[Tokens], image_token: int, merge: int | None = None) -> Row:
+def pack(sequences: Sequence[Tokens], pages: list[Page], image_token: int, merge: int | None = None) -> Row:
     """`merge` is the side of the square of patches that makes one token, for models with 3D positions."""
-    numbered = number_features(sequences, image_token)
+    numbered = number_features(sequences, pages, image_token)
     # An answer's last token predicts nothing, so it is only a target.
     inputs = [ids[:-1] if sequence.trains[-1] else ids for ids, sequence in zip(numbered, sequences, strict=True)]
     trees: dict[Any, list[int]] = {}
@@ -139,8 +140,8 @@ def block_masks(row: Row) -> list[torch.Tensor]:
     return masks
 
 
-def pad(sequences: Sequence[Tokens], image_token: int, pad_token: int) -> Padded:
-    numbered = number_features(sequences, image_token)
+def pad(sequences: Sequence[Tokens], pages: list[Page], image_token: int, pad_token: int) -> Padded:
+    numbered = number_features(sequences, pages, image_token)
     prompts = [torch.from_numpy(ids[~sequence.trains]) for ids, sequence in zip(numbered, sequences, strict=True)]
     answers = [torch.from_numpy(sequence.ids[sequence.trains]) for sequence in sequences]
     width = max(1, *map(len, answers))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from tokenizers.decoders import DecodeStream
 
 from vlm_ddp import console, pages, splits
 from vlm_ddp.console import log
@@ -35,18 +36,23 @@ def section(name: str, examples: Examples, prompter: Prompter) -> dict[str, Any]
     sample = examples.select(splits.drawn_order(examples))
     groups = itertools.groupby(range(len(sample)), key=lambda number: sample.groups[number])
     measured: list[tuple[int, list[tuple[str, Tokens]]]] = []
+    cut = []
     for _, members in console.progress(itertools.islice(groups, MEASURED_IMAGES), desc="Measuring", unit="image"):
         numbers = list(members)
         try:
             own = [prompter.open(picture) for picture in sample.example(numbers[0]).images]
             own = [Page("", page.tokens, page.grid) for page in own]
-            measured.append(
-                (numbers[0], [(sample.where(n), s) for n in numbers for s in prompter.encode(sample.example(n), own)])
-            )
+            pairs = []
+            for number in numbers:
+                example = sample.example(number)
+                encoded = prompter.encode(example, own)
+                pairs += [(example.where, sequence) for sequence in encoded]
+                if sum(len(sequence.answer_ends) for sequence in encoded) < example.trained_turns:
+                    cut.append(example.where)
+            measured.append((numbers[0], pairs))
         except BadRow:  # the check has listed it
             continue
     sequences = [pair for _, pairs in measured for pair in pairs]
-    cut = [where for where, sequence in sequences if sequence.cut]
     facts = [
         examples.describe(),
         f"questions per image: {spread(np.unique(examples.groups, return_counts=True)[1])}",
@@ -54,7 +60,7 @@ def section(name: str, examples: Examples, prompter: Prompter) -> dict[str, Any]
         f"the length limit: {prompter.max_length:,}",
         f"image tokens: {spread([sum(len(page.tokens) for page in s.pages) for _, s in sequences])}",
         f"answer tokens: {spread([s.trains.sum() for _, s in sequences])}",
-        f"prompts that would be shortened: {len(cut):,}" + (f", such as {cut[0]}" if cut else ""),
+        f"examples that would be shortened by whole turns: {len(cut):,}" + (f", such as {cut[0]}" if cut else ""),
     ]
     shown = sorted(measured, key=lambda pair: not any(sequence.cut for _, sequence in pair[1]))[:SHOWN_IMAGES]
     images = [
@@ -79,12 +85,13 @@ def tiles(page: Page, prompter: Prompter) -> list[Image.Image]:
     return [Image.fromarray(tile) for tile in (values * 255).round().clamp(0, 255).byte().numpy()]
 
 
-def pieces(sequence: Tokens, prompter: Prompter) -> list[tuple[str, str]]:
+def pieces(sequence: Tokens, prompter: Prompter) -> list[tuple[list[str], str]]:
+    """Runs of tokens of one kind, each token as its own text."""
     kinds = np.select([sequence.ids == prompter.image_token, sequence.trains], ["image", "trains"], "read")
+    stream = DecodeStream(skip_special_tokens=False)  # knows that a character may take several tokens
+    texts = [stream.step(prompter.tokenizer.backend_tokenizer, token) or "" for token in sequence.ids.tolist()]
     found = []
-    for kind, run in itertools.groupby(
-        zip(sequence.ids.tolist(), kinds.tolist(), strict=True), key=lambda pair: pair[1]
-    ):
-        ids = [token for token, _ in run]
-        found.append((f"[{len(ids)} image tokens]" if kind == "image" else prompter.tokenizer.decode(ids), kind))
+    for kind, run in itertools.groupby(zip(texts, kinds.tolist(), strict=True), key=lambda pair: pair[1]):
+        tokens = [text for text, _ in run]
+        found.append(([f"[{len(tokens)} image tokens]"] if kind == "image" else tokens, kind))
     return found

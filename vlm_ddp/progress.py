@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from vlm_ddp.batch import Share
-from vlm_ddp.errors import RunFailed
+from vlm_ddp.batch import Request, Share
+from vlm_ddp.non_finite import NotFinite
 from vlm_ddp.ranks import Totals
 
 
@@ -31,6 +31,7 @@ class Progress:
     by_stream: list[int] = field(default_factory=list)  # examples trained on from each source of a mixture
     row: dict[str, Any] | None = field(default_factory=lambda: {"step": 0})  # metrics of this step, until written
     scores: dict[str, float] = field(default_factory=dict)  # this step's validation, if it had one
+    merit: list[float] = field(default_factory=list)  # of those scores; the best checkpoint has the most
     scaler: dict[str, Any] = field(default_factory=dict)
     tracker_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
@@ -51,6 +52,7 @@ class Progress:
         if self.offset == 0:
             self.epoch_loss, self.epoch_tokens = 0.0, 0
         self.step, self.offset, self.scores = self.step + 1, self.offset + self.global_batch, {}
+        self.merit = []
         if self.offset >= epoch_size:
             self.epoch, self.offset = self.epoch + 1, 0
 
@@ -65,21 +67,21 @@ class Losses:
 
     def __init__(self, progress: Progress, overflows_expected: bool) -> None:
         self.progress, self.overflows_expected = progress, overflows_expected
-        self.unread: list[tuple[int, int, torch.Tensor]] = []
+        self.unread: list[tuple[int, int, torch.Tensor, Request]] = []
 
-    def add(self, summed_loss: torch.Tensor, norm: torch.Tensor, tokens: int) -> None:
-        self.unread.append((self.progress.step, tokens, torch.stack([summed_loss, norm])))
+    def add(self, summed_loss: torch.Tensor, norm: torch.Tensor, tokens: int, request: Request) -> None:
+        self.unread.append((self.progress.step, tokens, torch.stack([summed_loss, norm]), request))
+
+    def is_sound(self, loss: float, norm: float) -> bool:
+        return math.isfinite(loss) and (math.isfinite(norm) or self.overflows_expected)
 
     def read(self) -> dict[str, float | None]:
         """The newest step's values. This comes before every save, so a run that has gone wrong is never saved."""
         newest: dict[str, float | None] = {}
-        for step, tokens, values in self.unread:
+        for step, tokens, values, request in self.unread:
             loss, norm = values.tolist()
-            if not math.isfinite(loss) or not (math.isfinite(norm) or self.overflows_expected):
-                raise RunFailed(
-                    f"the loss ({loss}) or gradient norm ({norm}) of step {step} is not finite. No weight or "
-                    "checkpoint took it in. Resume with a lower --lr, or with --precision bf16 or fp32"
-                )
+            if not self.is_sound(loss, norm):
+                raise NotFinite(step, request)
             self.progress.epoch_loss += loss
             self.progress.epoch_tokens += tokens
             newest = {"train_loss": loss / max(tokens, 1), "grad_norm": norm if math.isfinite(norm) else None}

@@ -1,6 +1,9 @@
 """From an example to token ids: the model's prompt format, which tokens train, and the length limit."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,9 +17,10 @@ from vlm_ddp.errors import BadRow, UserError
 from vlm_ddp.example import IMAGE, Example, Media
 from vlm_ddp.video import DEFAULT_FRAMES, Clip, Frames
 
-# What a token is. The user's prompt text may be shortened, and answers train.
+# What a token is. Answers train. Only to generate may the user's prompt text be shortened.
 FIXED, PROMPT, ANSWER = 0, 1, 2
 REMEMBERED = ("prompt_template", "max_length", "image_fit", "video_frames")  # flags that a checkpoint keeps
+SPARE_TOKENS = 128  # that a prompt which fills the model gives up to its answer
 Piece = tuple[str, int, bool]  # text, its kind, and whether the user wrote it
 
 
@@ -24,11 +28,10 @@ Piece = tuple[str, int, bool]  # text, its kind, and whether the user wrote it
 class Page:
     """One image, or one clip, as the model takes it."""
 
-    key: str  # names the image's content
+    key: str  # names the image, so that its questions can share it
     tokens: list[int]  # stand for it in a prompt
     grid: list[int]  # Qwen2-VL's (time, height, width) in patches; empty for other models
-    pixels: torch.Tensor | None = None  # for the vision tower, unless the cache has...
-    features: torch.Tensor | None = None  # ...its output
+    pixels: torch.Tensor | None = None  # for the vision tower
     keep: bool = False  # it will be seen again, so its features are worth caching
 
 
@@ -39,15 +42,21 @@ class Tokens:
     ids: np.ndarray
     trains: np.ndarray  # true at answer tokens
     pages: list[Page]
-    cut: int = 0  # prompt tokens that the length limit removed
+    cut: int = 0  # tokens that the length limit removed
+
+    @property
+    def answer_ends(self) -> np.ndarray:
+        """The place after each answer that trains."""
+        return np.flatnonzero(self.trains & ~np.append(self.trains[1:], False)) + 1
 
 
 class Prompter(ABC):
     """Knows the processor but not the weights, so it is cheap to load and goes into loader workers."""
 
     default_template = "{question}"
-    control: set[int]  # token ids that users' text must never become
     stop: set[int]  # token ids that end an answer
+    vocabulary = 0  # the number of tokens, if some are new to the model
+    cuts_questions = False  # only a run of checkpoint format 1 trains on shortened questions
 
     def __init__(self, processor: Any, config: Any, settings: dict[str, Any]) -> None:
         """`settings` are those of the flags in `REMEMBERED` that have a value."""
@@ -63,21 +72,48 @@ class Prompter(ABC):
             raise UserError(f"--max-length {max_length} is more than this model's limit of {limit}")
         self.model_limit, self.max_length = limit, max_length or limit
 
+    def for_the_card(self, questions: list[str], system: str) -> dict[str, Any]:
+        """What plain `transformers` has to be told, to answer the first question as we do."""
+        facts: dict[str, Any] = {"stop_tokens": sorted(self.stop), "control_tokens": sorted(self.control)}
+        if questions:
+            before = system + "\n" if system and self.config.is_encoder_decoder else ""
+            facts["prompt"] = before + "".join(text for text, _, _ in self.ask(questions[0]))
+        return facts
+
     def settings(self) -> dict[str, Any]:
         return dict(zip(REMEMBERED, (self.template, self.max_length, self.image_fit, self.frames), strict=True))
 
-    def preprocessing(self) -> object:
-        """All that decides the pixels which the tower gets."""
-        parts = [getattr(self.processor, name, None) for name in ("image_processor", "video_processor")]
-        return [part and part.to_json_string() for part in parts], self.largest_page.tokens, self.image_fit, self.frames
+    @cached_property
+    def control(self) -> set[int]:
+        """The ids that frame a turn or stand for an image. Users' text never becomes one of them.
 
-    def open(self, media: Media, key: str = "") -> Page:
+        A model's other added tokens, such as <loc_12> or <doctag>, are its words like any others.
+        """
+        tokenizer = self.tokenizer
+        named = (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id)
+        return {self.image_token, *(token for token in named if token is not None)}
+
+    @cached_property
+    def largest_side(self) -> int:
+        """Twice the longest side that the processor gives, so a huge scan needs no more than this."""
+        sizes = dict(self.processor.image_processor.size)
+        side = max(value for value in sizes.values() if value)
+        return 2 * (math.isqrt(side) if self.largest_page.grid else side)  # Qwen2-VL's are areas
+
+    def open(
+        self, media: Media, key: str = "", change: Callable[[Image.Image], Image.Image] | None = None
+    ) -> Page:
+        """Decode, `change` each image or frame, and run the processor."""
         grey = tuple(int(255 * value) for value in self.processor.image_processor.image_mean)
+
+        def prepared(image: Image.Image) -> Image.Image:
+            return images.squared(change(image) if change else image, self.image_fit, grey)
+
         if isinstance(media, Clip):
             frames = media.sample(self.frames)
-            frames.images = [images.squared(image, self.image_fit, grey) for image in frames.images]
+            frames.images = [prepared(image) for image in frames.images]
             return self.clip(frames, key)
-        return self.page(images.squared(media.open(), self.image_fit, grey), key)
+        return self.page(prepared(media.open(self.largest_side)), key)
 
     @abstractmethod
     def page(self, image: Image.Image, key: str = "") -> Page: ...
@@ -88,18 +124,47 @@ class Prompter(ABC):
         )
 
     @abstractmethod
-    def encode(self, example: Example, pages: list[Page], generate: int = 0) -> list[Tokens]:
-        """The sequences to train on; or the prompt of the last answer, with room to `generate` tokens if possible."""
+    def encode(self, example: Example, pages: list[Page]) -> list[Tokens]:
+        """The sequences to train on. A turn that doesn't fit with its whole question is left out."""
 
     @abstractmethod
-    def may_not_fit(self, image_tokens: np.ndarray, turns: np.ndarray, answer_bytes: np.ndarray) -> np.ndarray: ...
+    def encode_prompt(self, example: Example, pages: list[Page], room: int) -> Tokens: ...
+
+    def prompt(self, example: Example, pages: list[Page], room: int = 1) -> Tokens:
+        """What the last answer is generated from. If it is too long, the oldest turns go first."""
+        room = min(room, SPARE_TOKENS)
+        prompt = self.encode_prompt(example, pages, room)
+        excess = prompt.cut
+        while prompt.cut and len(example.turns) > 1:
+            example = example.without_first_turn()
+            prompt = self.encode_prompt(example, pages, room)
+        prompt.cut = excess
+        return prompt
+
+    def sequences_for(self, example: Example) -> int:
+        """How many `encode` gives if everything fits."""
+        return example.trained_turns if self.config.is_encoder_decoder else 1
+
+    def room_after(self, prompt: Tokens) -> int:
+        """The tokens that an answer can have before the model runs out of positions."""
+        used = 2 if self.config.is_encoder_decoder else len(prompt.ids)  # a decoder starts afresh
+        return max(1, self.model_limit - used)
+
+    @abstractmethod
+    def check_shape(self, example: Example) -> None:
+        """Refuse a conversation whose parts the model would drop or move."""
+
+    @abstractmethod
+    def may_not_fit(self, index: np.ndarray, clips: bool) -> np.ndarray:
+        """For each entry of a dataset's index, whether it has to be tokenized to tell."""
 
     @property
     @abstractmethod
     def max_images(self) -> int: ...
 
-    @abstractmethod
-    def decode(self, ids: list[int]) -> str: ...
+    def decode(self, ids: list[int]) -> str:
+        words = [token for token in ids if token not in self.control]
+        return self.tokenizer.decode(words, clean_up_tokenization_spaces=False).strip()
 
     @cached_property
     def largest_page(self) -> Page:
@@ -119,12 +184,21 @@ class Prompter(ABC):
     def blank_page(self) -> Page:
         return self.page(Image.new("RGB", (448, 56), "white"), "blank")
 
-    def check_fit(self, example: Example) -> None:
-        try:
-            largest = [self.largest_clip if isinstance(media, Clip) else self.largest_page for media in example.images]
-            self.encode(example, largest)
-        except BadRow:  # its own images may take fewer tokens
-            self.encode(example, [self.open(media) for media in example.images])
+    def test_page(self) -> Page:
+        """A fixed image of noise, and only its first tile."""
+        page = self.page(Image.fromarray(np.random.default_rng(0).integers(0, 256, (56, 448, 3), np.uint8)))
+        assert page.pixels is not None
+        return page if page.grid else Page("", [], [], page.pixels[:1])
+
+    def turns_that_fit(self, example: Example) -> int:
+        def count(pages: list[Page]) -> int:
+            return sum(len(sequence.answer_ends) for sequence in self.encode(example, pages))
+
+        largest = [self.largest_clip if isinstance(media, Clip) else self.largest_page for media in example.images]
+        with suppress(BadRow):
+            if count(largest) == example.trained_turns:
+                return example.trained_turns
+        return count([self.open(media) for media in example.images])  # they may take fewer tokens
 
     def split(self, page: Page) -> tuple[str, list[int], str]:
         """SmolVLM2 puts words before and after a clip. They are tokenized with their neighbours, so they stay text."""
@@ -162,23 +236,31 @@ class Prompter(ABC):
             kinds += [kind] * len(own)
         return np.array(ids, np.int64), np.array(kinds, np.int8)
 
-    def fit(self, ids: np.ndarray, kinds: np.ndarray, pages: list[Page], counted: np.ndarray, spare: int = 0) -> Tokens:
-        """Put in each image's tokens, and cut the end of the prompt text if the `counted` tokens are too many."""
-        places = np.flatnonzero(ids == self.image_token)
+    def with_images(self, ids: np.ndarray, kinds: np.ndarray, pages: list[Page]) -> tuple[np.ndarray, np.ndarray]:
+        """Put in all the tokens of each image, where `ids` has one."""
         fills = [self.split(page)[1] for page in pages]
-        image_tokens = sum(map(len, fills))
-        length = int(counted.sum()) - len(places) + image_tokens
-        prompt = np.flatnonzero(kinds == PROMPT)
-        if length - self.max_length >= max(len(prompt), 1):
-            raise BadRow(
-                f"it needs {length - len(prompt) + 1} tokens ({image_tokens} for images) with one token of its prompt, "
-                f"over the limit of {self.max_length}; raise --max-length or lower --image-size, if the model allows"
-            )
-        # Room to generate comes out of the prompt only where the model itself has none left.
-        cut = max(0, length - self.max_length, min(length + spare - self.model_limit, len(prompt) // 2))
         repeats = np.ones(len(ids), np.int64)
-        repeats[prompt[len(prompt) - cut :]] = 0
-        repeats[places] = [len(fill) for fill in fills]
+        repeats[ids == self.image_token] = [len(fill) for fill in fills]
         ids, kinds = np.repeat(ids, repeats), np.repeat(kinds, repeats)
         ids[ids == self.image_token] = [token for fill in fills for token in fill]
-        return Tokens(ids, kinds == ANSWER, pages, cut)
+        return ids, kinds
+
+    def refuse_too_long(self, kinds: np.ndarray, pages: list[Page]) -> None:
+        """If the tokens wouldn't fit even with one token of prompt text."""
+        needed = np.count_nonzero(kinds != PROMPT) + int(PROMPT in kinds)
+        if needed > self.max_length:
+            image_tokens = sum(len(page.tokens) for page in pages)
+            raise BadRow(
+                f"it needs {needed} tokens ({image_tokens} for images) with one token of its prompt, "
+                f"over the limit of {self.max_length}; raise --max-length or lower --image-size, if the model allows"
+            )
+
+    def shortened(self, ids: np.ndarray, kinds: np.ndarray, pages: list[Page], room: int = 0) -> Tokens:
+        """Cut the end of the prompt text if the tokens are too many."""
+        self.refuse_too_long(kinds, pages)
+        prompt = np.flatnonzero(kinds == PROMPT)
+        # Room to generate comes out of the prompt only where the model itself has none left.
+        for_answer = min(len(ids) + room - self.model_limit, len(prompt) // 2)
+        cut = max(0, len(ids) - self.max_length, for_answer)
+        removed = prompt[len(prompt) - cut :]
+        return Tokens(np.delete(ids, removed), np.delete(kinds, removed) == ANSWER, pages, cut)

@@ -17,7 +17,7 @@ COLOURS = ("#2456c9", "#d1600f", "#14713d", "#8b3fc4", "#b3261e", "#5b6575")
 
 
 def title(metric: str) -> str:
-    return metric.replace("anls", "ANLS").replace("spearman", "Spearman").replace("_", " ")
+    return metric.replace("anls", "ANLS").replace("spearman", "Spearman").replace("held_out", "held-out").replace("_", " ")
 
 
 def save_predictions(path: Path, table: Table) -> None:
@@ -79,7 +79,11 @@ def section(name: str, examples: Examples, table: Table, before: Table) -> dict[
     table = [blank | line | {"before": earlier.get((line["questionId"], line["question"]))} for line in table]
     labelled = [line for line in table if line["anls"] is not None]
     scores = []
-    for field, lines in ({"all": labelled} | by_field(table)).items() if labelled else ():
+    seen = set(examples.trained_on.tolist())
+    held_out = [line for line in labelled if line["index"] not in seen]
+    parts = {"all, without training images": held_out} if seen and held_out else {}
+    parts["all, with training images" if seen else "all"] = labelled
+    for field, lines in (parts | by_field(table)).items() if labelled else ():
         old = [line["before"] for line in lines]
         scores.append((field, len(lines), means(lines), means(old) if all(old) else None))
     groups: dict[int, Table] = defaultdict(list)

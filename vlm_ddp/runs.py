@@ -14,7 +14,7 @@ import uuid
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from filelock import FileLock, Timeout
 from vlm_ddp import checkpoints, flags, launch, parsing, scripts_folder, storage, weights
 from vlm_ddp.console import log
 from vlm_ddp.errors import UserError
+from vlm_ddp.ledger import Ledger
 from vlm_ddp.progress import Progress
 
 LIBRARIES = ("torch", "transformers", "peft", "datasets", "pillow")
@@ -63,6 +64,8 @@ def folder_of(args: Namespace) -> Path:
 
 def checkpoint_to_resume(args: Namespace) -> Path | None:
     """Only reads, so that every machine of a run comes to the same answer."""
+    if args.overwrite and args.use_lora and Path(args.model or "/").resolve().is_relative_to(folder_of(args).resolve()):
+        raise UserError(f"--overwrite would move {args.model}, which the adapter needs; choose another --run-name")
     own = checkpoints.newest(folder_of(args)) if args.run_name and not args.overwrite else None
     chosen, given = own, Path(args.resume_from or "")
     # The same command again, after a pre-emption, goes on from the run's own newest checkpoint.
@@ -76,20 +79,40 @@ def checkpoint_to_resume(args: Namespace) -> Path | None:
     return chosen
 
 
+def has_format_1_data(checkpoint: Path | None) -> bool:
+    """A run that began in format 1 reads its rows as it did then, also after later saves."""
+    return bool(checkpoint and checkpoints.read_state(checkpoint).get("data_format", 1) == 1)
+
+
 def known_model(args: Namespace, checkpoint: Path | None) -> str | None:
-    """The base model's identity, if the checkpoint holds all weights and the same --model is named."""
+    """The identity of the weights that the run began with, if the checkpoint can do without them.
+
+    With the same --model it can, though that may be gone by now, or stand for a newer commit or checkpoint.
+    """
     saved = checkpoints.read_state(checkpoint) if checkpoint else None
-    if saved and not saved["settings"]["use_lora"] and saved["settings"]["model"] == args.model:
-        return str(saved["identity"]["model"])
-    return None
+    if not saved or saved["settings"]["model"] != args.model:
+        return None
+    if saved["settings"]["use_lora"]:
+        try:
+            adapter = weights.locate(str(checkpoint))
+            adapter.download()
+        except UserError:  # its base has moved or changed, and --model may say where it is now
+            return None
+        if not adapter.expected_base() and not checkpoints.newest(Path(args.model)):
+            return None
+    return str(saved["identity"]["model"])
 
 
 def model_info(args: Namespace, base: weights.Stored, settings: dict[str, Any]) -> dict[str, Any]:
     """What a checkpoint says about itself to whoever loads it. The processor's own files hold the image size."""
     info = {"trained_from": base.info.get("trained_from") or base.root.public_name, "dataset": Path(args.dataset).name}
     info |= settings | {name: value for name in ("task", "qlora") if (value := getattr(args, name))}
-    # For plain peft, an adapter names the converted copy in the cache. We can make that again from the original.
-    return info | ({"base_model": base.root.name} if args.use_lora and base.root.converted else {})
+    if args.use_lora:
+        info["base_weights"] = base.root.fingerprint()
+        # For plain peft, an adapter names the converted copy in the cache. We can make that again from the original.
+        if base.root.converted:
+            info["base_model"] = base.root.name
+    return info
 
 
 @dataclass
@@ -101,6 +124,8 @@ class Run:
     identity: dict[str, str]
     total_steps: int
     world_size: int
+    ledger: Ledger = field(default_factory=Ledger)
+    validation: str = ""  # names the examples and the metric, so that only like scores are compared
 
     @property
     def folder(self) -> Path:
@@ -141,7 +166,7 @@ class Run:
                 raise UserError(
                     f"can't resume {checkpoint}: {'; '.join(differences)}. Use another --run-name, or --overwrite"
                 )
-            progress = Progress(**saved["progress"])
+            progress = Progress(**saved["progress"] | {"merit": checkpoints.merit(saved)})
         progress.global_batch = args.global_batch_size or progress.global_batch
         total_steps = progress.total_steps(epoch_size, args.epochs, args.max_steps)
         return cls(args, checkpoint, saved, progress, identity, total_steps, world_size)
@@ -152,10 +177,30 @@ class Run:
             "progress": asdict(self.progress),
             "settings": flags.settings(self.args),
             "identity": self.identity,
+            "validation": self.validation,
+            "data_format": 1 if self.saved and self.saved.get("data_format", 1) == 1 else 2,
             "total_steps": self.total_steps,
             "world_size": self.world_size,
             "resumed_from": resumed_from or self.saved.get("resumed_from"),
         }
+
+    def is_best(self) -> bool:
+        """Whether this step's validation beats that of every checkpoint."""
+        merits = [merit for merit, _, _ in checkpoints.rivals(self.folder, self.validation)]
+        return bool(self.progress.merit) and all(self.progress.merit > merit for merit in merits)
+
+    def keep_base(self, base: weights.Stored) -> weights.Stored:
+        """An adapter's base may be another run's checkpoint, which that run can prune. Links keep it."""
+        fragile = (base.folder / checkpoints.STATE).exists() or base.folder.name == weights.KEPT_BASE
+        if not self.args.use_lora or not fragile or not base.info:
+            return base
+        kept = (self.folder / weights.KEPT_BASE).resolve()
+        if not kept.exists() or not weights.Stored(str(kept), kept).has_weights(base.fingerprint()):
+            storage.discard(kept)
+            with storage.drafted(kept) as draft:
+                unneeded = shutil.ignore_patterns(checkpoints.OPTIMIZER, checkpoints.STATE)
+                shutil.copytree(base.folder, draft, ignore=unneeded, copy_function=storage.link)
+        return weights.Stored(str(kept), kept, info=base.info)
 
     def start(self) -> None:
         """All ranks call this. The first sets up the folder, and the others learn its name and must see it too."""

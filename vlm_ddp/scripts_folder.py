@@ -21,7 +21,7 @@ def sources() -> dict[Path, Path]:
     """All that a person may want to edit: each file's place in a copy, and where it is now."""
     patterns = ["train_ddp.py", "data.py", "models.py", "evaluate.py", "tasks/*.py", "recipes/*.*", "recipes/*/*.*"]
     files = [(SCRIPTS, file) for pattern in patterns for file in sorted(SCRIPTS.glob(pattern))]
-    files += [(PACKAGE.parent, file) for file in sorted([*PACKAGE.glob("*.py"), *PACKAGE.glob("templates/*.html")])]
+    files += [(PACKAGE.parent, file) for file in sorted([*PACKAGE.glob("*.py"), *PACKAGE.glob("templates/*.*")])]
     return {file.relative_to(root): file for root, file in files}
 
 

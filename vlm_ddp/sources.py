@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vlm_ddp import files, formats, hub
+from vlm_ddp import files, hub
+from vlm_ddp.columns import ROLES, Reading
 from vlm_ddp.errors import UserError
 from vlm_ddp.index import Examples, Source
+from vlm_ddp.ledger import Ledger
 
 SPLIT_NAMES = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing"}
 
@@ -21,6 +23,8 @@ class Options:
 
     columns: dict[str, str] = field(default_factory=dict)
     fields: tuple[str, ...] = ()
+    ignore_columns: tuple[str, ...] = ()
+    skip_empty_cells: bool = False
     image_root: str | None = None
     prompts_file: str | None = None
     max_rows: int | None = None
@@ -29,13 +33,19 @@ class Options:
     data_dir: str | None = None
     parse: Any = None  # not a flag: a task's own row format
     format_1: bool = False  # not a flag: a run of checkpoint format 1 goes on with the examples that it had
+    ledger: Ledger = field(default_factory=Ledger)  # not a flag: a split that we draw follows it
 
     @classmethod
-    def of(cls, args: Namespace) -> "Options":
-        given: dict[str, Any] = {option.name: getattr(args, option.name, None) for option in dataclasses.fields(cls)}
-        pairs = (pair.partition("=") for pair in args.columns)
+    def of(cls, args: Namespace, **others: Any) -> "Options":
+        given = {name: getattr(args, name) for name in FLAGS if hasattr(args, name)}
+        pairs = [pair.partition("=") for pair in args.columns]
         given["columns"] = {role.strip().lower(): column for role, _, column in pairs}
-        return cls(**given)
+        return cls(**given, **others)
+
+    @property
+    def unit(self) -> str:
+        """What stays on one side of a split. --split-by may part the pages of one large PDF."""
+        return "image" if self.split_by else "document"
 
     def repository(self, repo: str) -> str:
         if not self.data_dir:
@@ -44,12 +54,23 @@ class Options:
             raise UserError(f"--data-dir {self.data_dir} has no folder {copy.name}")
         return str(copy.resolve())
 
-    def reading(self, folder: Path, sheet: bool = False) -> formats.Reading:
-        if unknown := self.columns.keys() - formats.ROLES.keys():
-            raise UserError(f"--columns: {unknown.pop()!r} is not one of {', '.join(formats.ROLES)}")
-        root = os.path.abspath(self.image_root or folder)
-        prompts = read_lines(self.prompts_file) if self.prompts_file else ()
-        return formats.Reading(root, self.columns, tuple(self.fields), prompts, sheet, parse=self.parse)
+    def reading(self, folder: Path, sheet: bool = False) -> Reading:
+        if unknown := self.columns.keys() - ROLES.keys():
+            raise UserError(f"--columns: {unknown.pop()!r} is not one of {', '.join(ROLES)}")
+        return Reading(
+            root=os.path.abspath(self.image_root or folder),
+            columns=self.columns,
+            fields=tuple(self.fields),
+            prompts=read_lines(self.prompts_file) if self.prompts_file else (),
+            sheet=sheet,
+            parse=self.parse,
+            ignored=tuple(self.ignore_columns),
+            skip_empty_cells=self.skip_empty_cells,
+            format_1=self.format_1,
+        )
+
+
+FLAGS = {option.name for option in dataclasses.fields(Options)} - {"parse", "format_1", "ledger"}
 
 
 def read_lines(path: str) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Splits and subsets: drawn at random by image, the same whatever `--seed` is."""
+"""Splits and subsets: drawn by document, and the same whatever `--seed` is."""
 
 import zlib
 from collections.abc import Iterator, Sequence
@@ -6,9 +6,11 @@ from contextlib import suppress
 
 import numpy as np
 
+from vlm_ddp.cells import text
+from vlm_ddp.columns import plain
 from vlm_ddp.errors import BadRow, UserError
-from vlm_ddp.formats import plain, text
-from vlm_ddp.index import Examples
+from vlm_ddp.index import UNREADABLE, Examples, checksum
+from vlm_ddp.ledger import TEST, TRAIN, UNKNOWN, VALIDATION
 from vlm_ddp.sources import Options
 
 NAMES = ("train", "validation", "test")
@@ -30,45 +32,107 @@ def subset(examples: Examples, limit: int | None) -> Examples:
 
 def make(whole: Examples, options: Options, default_ratios: Sequence[float]) -> dict[str, Examples]:
     """Split data that came without a validation set."""
+    ratios = options.split_ratios or default_ratios
+    split = by_place(whole, ratios, options) if options.format_1 else by_content(whole, ratios, options)
+    if len(whole) and TRAIN not in split and not any(source.faults for source in whole.sources):
+        raise UserError(
+            f"{whole.sources[0].name} has too few different {options.split_by or 'document'}s to hold "
+            "some out; pass --val-dataset or --no-validation, or part one PDF with --split-by page"
+        )
+    parts = {name: whole.select(split == number) for number, name in enumerate(NAMES)}
+    options.ledger.record(parts["validation"], VALIDATION)
+    options.ledger.record(parts["test"], TEST)
+    return parts
+
+
+def by_content(whole: Examples, ratios: Sequence[float], options: Options) -> np.ndarray:
+    """The split of each example. It follows from the document's bytes, so other rows don't move it."""
+    checksums = whole.checksums()
+    names, unit_of_group = np.unique(unit_names(whole, checksums, options), return_inverse=True)
+    chance = np.array([checksum(str(name)) / 2**64 for name in names.tolist()])
+    drawn = by_threshold(chance, ratios)
+
+    # What a checkpoint has trained on, or was scored on, stays where it was.
+    known = np.full(len(names), UNKNOWN, np.uint8)
+    stored = options.ledger.split_of(checksums, options.unit)
+    np.minimum.at(known, unit_of_group[checksums["group"]], stored)
+    split = np.where(known == UNKNOWN, drawn, known)
+
+    # Among few documents, chance may leave a split empty. It then gets the nearest free one.
+    free = [unit for unit in np.argsort(chance) if known[unit] == UNKNOWN]
+    for side, candidates in ((VALIDATION, free), (TEST, free), (TRAIN, free[::-1])):
+        if ratios[side] and side not in split:
+            counts = np.bincount(split, minlength=3)
+            spare = [unit for unit in candidates if counts[split[unit]] > 1 or split[unit] == TRAIN]
+            split[spare[:1]] = side
+    return split[unit_of_group[whole.groups]]
+
+
+def unit_names(whole: Examples, checksums: np.ndarray, options: Options) -> np.ndarray:
+    """A name for each group. Groups that share a document, or a value of --split-by, get the same."""
+    contents = np.where(checksums["image"] == UNREADABLE, checksums["place"], checksums[options.unit])
+    # A unit takes the lowest name in it. The top bit puts contents after a column's values.
+    links = list(zip(checksums["group"].tolist(), (contents | np.uint64(2**63)).tolist(), strict=True))
+    if options.split_by:
+        values = [checksum(value) >> 1 for value in column_values(whole, options.split_by)]
+        links += zip(whole.groups.tolist(), values, strict=True)
+
+    lower: dict[int, int] = {}  # union-find
+
+    def lowest(name: int) -> int:
+        while name in lower:
+            lower[name] = lower.get(lower[name], lower[name])
+            name = lower[name]
+        return name
+
+    name_of_group: dict[int, int] = {}
+    for group, name in links:
+        low, high = sorted([lowest(name), lowest(name_of_group.setdefault(group, name))])
+        if low != high:
+            lower[high] = low
+    any_name = next(iter(name_of_group.values()), 0)  # for numbers that no group has
+    groups = range(max(name_of_group, default=-1) + 1)
+    return np.array([lowest(name_of_group.get(group, any_name)) for group in groups], np.uint64)
+
+
+def by_threshold(chance: np.ndarray, ratios: Sequence[float]) -> np.ndarray:
+    scaled = chance * sum(ratios)
+    sides = np.select([scaled < ratios[1], scaled < sum(ratios[1:])], [VALIDATION, TEST], TRAIN)
+    return sides.astype(np.uint8)
+
+
+def by_place(whole: Examples, ratios: Sequence[float], options: Options) -> np.ndarray:
+    """How the runs of checkpoint format 1 drew their split: by an image's place in the file."""
     units = whole.groups
     if options.split_by:
-        units = column_units(whole, options.split_by)
-    split = keep_apart(whole, by_ratio(units, options.split_ratios or default_ratios), units)
-    if len(whole) and split.all() and not any(source.faults for source in whole.sources):
-        raise UserError(
-            f"{whole.sources[0].name} has too few different {options.split_by or 'image'}s to hold some out; "
-            "pass --val-dataset or --no-validation"
-        )
-    return {name: whole.select(split == number) for number, name in enumerate(NAMES)}
-
-
-def by_ratio(units: np.ndarray, ratios: Sequence[float]) -> np.ndarray:
-    """The split (0, 1 or 2) of each example. Each split with a share gets at least one unit."""
-    _, units = np.unique(units, return_inverse=True)
-    count = int(units.max(initial=-1)) + 1
+        numbers: dict[str, int] = {}
+        values = column_values(whole, options.split_by)
+        units = np.array([numbers.setdefault(value, len(numbers)) for value in values], np.int64)
+    distinct, dense = np.unique(units, return_inverse=True)
+    count = len(distinct)
     held = [max(1, round(count * ratio / sum(ratios))) if ratio else 0 for ratio in ratios[1:]]
-    rank = np.argsort(np.argsort(draw(np.arange(count), "split")))[units]
-    return np.select([rank < held[0], rank < sum(held)], [1, 2], 0).astype(np.uint8)
+    rank = np.argsort(np.argsort(draw(np.arange(count), "split")))[dense]
+    split = np.select([rank < held[0], rank < sum(held)], [VALIDATION, TEST], TRAIN)
+    return keep_apart(whole, split.astype(np.uint8), units)
 
 
 def by_chance(units: np.ndarray, ratios: Sequence[float], salt: str) -> np.ndarray:
-    """Like `by_ratio`, with counts that are only near the ratios, but a row's split holds under any row limit."""
-    chance = draw(units, salt) * sum(ratios)
+    """For the named Hub datasets: by the row's number, so that it holds under any row limit."""
+    chance = draw(units, salt)
     chance[units == 0] = 0  # so that even a few rows have something to validate on
-    return np.select([chance < ratios[1], chance < sum(ratios[1:])], [1, 2], 0).astype(np.uint8)
+    return by_threshold(chance, ratios)
 
 
-def column_units(examples: Examples, column: str) -> np.ndarray:
-    """Number the values of a column, such as the vendor, whatever their case and spacing."""
-    values: dict[str, int] = {}
-    units = np.zeros(len(examples), np.int64)
+def column_values(examples: Examples, column: str) -> list[str]:
+    """Each example's value of a column, such as the vendor, whatever its case and spacing."""
+    values = []
     for number, row in enumerate(examples.index["row"].tolist()):
         source = examples.source(number)
         cells = {plain(name): value for name, value in source.rows[row].items()}
         if plain(column) not in cells:
             raise UserError(f"{source.where(row)}: there is no column {column!r} to split by")
-        units[number] = values.setdefault(" ".join(text(cells[plain(column)]).casefold().split()), len(values))
-    return units
+        values.append(" ".join(text(cells[plain(column)]).casefold().split()))
+    return values
 
 
 def keep_apart(examples: Examples, split: np.ndarray, units: np.ndarray) -> np.ndarray:

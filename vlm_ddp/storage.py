@@ -47,6 +47,8 @@ def flush(path: Path) -> None:
 def publish(draft: Path, path: Path) -> None:
     """Give a finished file or folder its name, once all of it is on the disk."""
     for written in [*draft.rglob("*"), draft]:
+        if draft.is_dir() and written.is_file():  # safetensors writes files that only their owner can read
+            written.chmod(draft.stat().st_mode & 0o666)
         flush(written)
     os.replace(draft, path)
     flush(path.parent)
@@ -66,7 +68,16 @@ def drafted(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with drafted(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        # A file's name need not be Unicode. Its odd bytes become escapes, which JSON reads back.
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def link(source: str, target: str) -> None:
+    """A second name for a file, which takes no space. On another disk it has to be a copy."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def discard(path: Path) -> None:

@@ -79,6 +79,9 @@ class TokenSource(Source):
         caption = self.tokenizer.caption(self.rows[row]) if self.tokenizer else ""
         return [Example((), ((caption, ""),), (), id=row + 1, where=self.where(row))]
 
+    def checksums(self, row: int) -> list[tuple[int, int]]:
+        return [(int(self.clips[row]), int(self.clips[row]))]
+
     def indexed(self) -> Examples:
         index = np.zeros(len(self.rows), ENTRY)
         index["row"] = index["group"] = np.arange(len(index))
