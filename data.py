@@ -175,7 +175,9 @@ class Splits:
 Finder = Callable[[str, Options], Splits]
 
 
-def load(args: Namespace, find: Finder = Splits, options: Options | None = None) -> tuple[Examples, dict[str, Examples]]:
+def load(
+    args: Namespace, find: Finder = Splits, options: Options | None = None
+) -> tuple[Examples, dict[str, Examples]]:
     """The training set, and the validation sets by name."""
     options = options or Options.of(args)
     if mixture.is_mixture(args.dataset):

@@ -156,7 +156,9 @@ class Task:
         self, examples: Examples, model: Any, batch_size: int, generate: bool = False, **wanted: bool
     ) -> data.Collator:
         limit = self.max_new_tokens if generate else 0
-        return self.collates(examples, self.prompter, self.args, batch_size, model.needs_image, generate=limit, **wanted)
+        return self.collates(
+            examples, self.prompter, self.args, batch_size, model.needs_image, generate=limit, **wanted
+        )
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
         """A sum. The collator counts its terms."""

@@ -152,7 +152,9 @@ class VisionLanguageModel(nn.Module):
             tokens = sampling.choose(self.next_logits(hidden), [(number, len(answer)) for number, answer, _ in rows])
             for (_, answer, _), token in zip(rows, tokens.tolist(), strict=True):
                 answer.append(token)
-            still_open = [n for n, (_, answer, room) in enumerate(rows) if answer[-1] not in stop and len(answer) < room]
+            still_open = [
+                n for n, (_, answer, room) in enumerate(rows) if answer[-1] not in stop and len(answer) < room
+            ]
             if not any_rank(bool(still_open) and bool(batch.numbers)):
                 return loss, answers[: len(batch.numbers)]
             rows = [rows[n] for n in still_open] or [(0, [], 0)]  # ballast is as good as ended

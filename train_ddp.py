@@ -79,6 +79,7 @@ class Job:
     run: runs.Run  # the flags, the folder, and how far training has come
     task: evaluate.Task  # the examples, their batches, the loss and the scores; by default, question answering
     stored: weights.Stored  # the weights to start from
+    base: weights.Stored  # the model that an adapter is for
     info: dict[str, Any]  # what a checkpoint remembers of its model and prompt
     train_set: Examples
     val_sets: dict[str, Examples]
@@ -129,7 +130,9 @@ def prepare(args: Namespace) -> Job:
     for examples in list(val_sets.values())[:1]:
         run.validation = f"{args.val_metrics}, {task.main_metric}, {examples.identity()}"
     stored = base.continued_in(checkpoint, args.use_lora) if checkpoint else base
-    return Job(run, task, stored, runs.model_info(args, base, task.settings()), train_set, val_sets, deadline)
+    return Job(
+        run, task, stored, base.root, runs.model_info(args, base, task.settings()), train_set, val_sets, deadline
+    )
 
 
 @dataclass
@@ -171,7 +174,7 @@ def train(place: launch.Place, job: Job) -> int:
 
     run.start()
     if ranks.first:
-        job.stored.base = run.keep_base(job.stored.root)
+        job.base = run.keep_base(job.base)
     console.setup(speaks=ranks.first, file=run.folder / "train.log")
     log.info(f"Run {args.run_name}: {args.model or job.info['trained_from']} on {ranks}.")
     log.info(f"Parameters that train: {trainable.summary(model.net, model.parts)}.")
@@ -360,7 +363,7 @@ def save(job: Job, state: State) -> None:
     if run.progress.step:
         with state.meter.paused():
             run.progress.scaler = state.scaler.state_dict()
-            checkpoints.save(run, state.model, state.optimizer, job.task.processor, job.info, job.stored.root)
+            checkpoints.save(run, state.model, state.optimizer, job.task.processor, job.info, job.base)
             if state.ranks.first:
                 checkpoints.prune(run.folder, run.args.keep_checkpoints, full_model=not run.args.use_lora)
     state.last_saved = time.time()

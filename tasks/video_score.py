@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 import data
 import evaluate
-from vlm_ddp import documents, cells, flags, formats, packing, sources, videofeedback, weights
+from vlm_ddp import cells, documents, flags, formats, packing, sources, videofeedback, weights
 from vlm_ddp.batch import Batch
 from vlm_ddp.columns import Reading
 from vlm_ddp.console import log

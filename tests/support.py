@@ -27,6 +27,7 @@ from safetensors.torch import load_file
 import evaluate
 import train_ddp
 from vlm_ddp import flags, launch, weights
+from vlm_ddp.batch import Request
 from vlm_ddp.example import IMAGE
 from vlm_ddp.video import Clip
 
@@ -178,11 +179,11 @@ class Parts:
             for name, parameter in self.model.named_parameters():
                 if "lora_B" in name:  # zero at first, which would hide the gradients of lora_A
                     parameter.normal_(std=0.05)
-        self.collator = self.task.collator(self.examples, self.model, 100, generate=generate)
+        self.collator = self.task.collator(self.examples, self.model, 100, generate, training=not generate)
 
     def share(self, numbers=None, again=True):
         numbers = np.argsort(self.examples.groups, kind="stable") if numbers is None else np.array(numbers)
-        return self.collator[numbers, np.full(len(numbers), again)]
+        return self.collator[Request(numbers, np.full(len(numbers), again))]
 
     def loss_and_gradients(self):
         self.model.zero_grad()
@@ -240,8 +241,9 @@ def plain_inputs(processor, example, answered=True, frames=8):
         return dict(encode(prompt))
     inputs = dict(encode(whole))
     inputs["labels"] = torch.full_like(inputs["input_ids"], -100)
-    for start, end in spans:
-        inputs["labels"][0, start:end] = inputs["input_ids"][0, start:end]
+    for turn, (start, end) in enumerate(spans):
+        if turn not in example.untrained:
+            inputs["labels"][0, start:end] = inputs["input_ids"][0, start:end]
     return inputs
 
 

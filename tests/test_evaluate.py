@@ -99,6 +99,8 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
+        if tag == "mark":
+            self.marked.append([])
         self.sources += [value for name, value in attributes if name in ("src", "href")]
 
     def handle_endtag(self, tag):
@@ -106,7 +108,8 @@ class Page(HTMLParser):
 
     def handle_data(self, text):
         self.text += text
-        self.marked += [text] * (self.tags[-1:] == ["mark"])
+        if self.tags.count("mark") > self.tags.count("/mark"):
+            self.marked[-1].append(text)
 
 
 HOSTILE = '<script>alert(1)</script><img src="x"> {{ 7 * 7 }}'
@@ -142,7 +145,8 @@ def test_the_preview_counts_and_marks_the_trained_tokens_without_loading_weights
     assert "3 questions on 3 images" in capsys.readouterr().out and not (tmp_path / "run").exists()
     assert_text_stays_text(page := Page(tmp_path / "p.html"))
     assert len(marked := page.marked[1:]) == 3  # the first is the legend
-    assert all("</td><u>" in text and "script" not in text for text in marked)
+    assert all("</td><u>" in "".join(tokens) and "script" not in "".join(tokens) for tokens in marked)
+    assert all({"<", "/"} < set(tokens) for tokens in marked)  # each token stands apart
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")

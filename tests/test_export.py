@@ -10,7 +10,19 @@ import pytest
 import torch
 from peft import PeftModel
 from PIL import Image
-from support import FAMILIES, MAIN_FAMILIES, NO_DROPOUT, argv, metrics, plain_inputs, read_rows, run, script, train
+from support import (
+    FAMILIES,
+    MAIN_FAMILIES,
+    NO_DROPOUT,
+    argv,
+    metrics,
+    plain_inputs,
+    read_rows,
+    run,
+    script,
+    train,
+    write_rows,
+)
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import data
@@ -56,6 +68,7 @@ def test_an_adapter_loads_in_peft_and_merges_to_the_same_logits_also_on_a_tied_h
     assert not report["missing_keys"] and not report["unexpected_keys"]
     torch.testing.assert_close(plain_validation(net, merged, docs)[0], logits, atol=1e-4, rtol=1e-4)
     assert "trained with vlm-ddp for 4 steps" in (merged / "README.md").read_text()
+    assert len({file.stat().st_mode for file in merged.rglob("*") if file.is_file()}) == 1
     run([str(folder), "--output", str(merged)], main=export.main, status=2)
 
 
@@ -149,12 +162,29 @@ def test_pushing_is_private_checked_first_and_leaves_the_training_state_at_home(
 @pytest.mark.parametrize("mode", [(), ("--use-lora",)], ids=["full", "lora"])
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
 def test_the_code_on_a_model_card_gives_the_answer_of_evaluate(tiny, docs, tmp_path, capsys, family, mode):
-    more = ("--prompt-template", 'Say "briefly": {question}', "--epochs", 30, "--lr", 1e-2, "--no-validation", *mode)
-    checkpoint = train(tiny(family), docs, tmp_path / "run", *more, *NO_DROPOUT) / "epoch_30"
+    rows = [
+        {"image": str(docs / f"images/{n}.png"), "question": "Who `sent` it?", "answer": answer, "system": "Be brief."}
+        for n, answer in enumerate(["Amber Works", "9.00"])
+    ]
+    dataset = write_rows(tmp_path / "rows.jsonl", rows * 2)
+    more = (
+        "--image-fit",
+        "pad",
+        "--prompt-template",
+        'Say "briefly": {question}',
+        "--epochs",
+        30,
+        "--lr",
+        1e-2,
+        "--no-validation",
+        *mode,
+    )
+    checkpoint = train(tiny(family), dataset, tmp_path / "run", *more, *NO_DROPOUT) / "epoch_30"
     code = (checkpoint / "README.md").read_text().partition("```python")[2].partition("```")[0]
     capsys.readouterr()
-    exec(code, {"NAME": checkpoint, "IMAGE": Image.open(image := docs / "images/0.png")})
+    exec(code, names := {"NAME": checkpoint, "IMAGE": Image.open(image := docs / "images/1.png")})
+    assert names["image"].size == (90, 90) and "Who `sent` it?" in names["text"] and "Be brief." in names["text"]
     plain = capsys.readouterr().out
-    words = ["--model", checkpoint, "--image", image, "--question", "What is the total?", "--precision", "fp32"]
+    words = ["--model", checkpoint, "--image", image, "--precision", "fp32"]
     run(list(map(str, words)), main=evaluate.main)
     assert capsys.readouterr().out == plain != "\n"

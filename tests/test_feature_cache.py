@@ -1,12 +1,17 @@
+import dataclasses
+import random
 import shutil
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import FAMILIES, Parts, assert_same_weights, metrics, noise, train, write_rows
+from support import FAMILIES, NO_DROPOUT, Parts, assert_same_weights, metrics, train, write_rows
 
+import data
 import models
-from vlm_ddp.images import Picture
+from vlm_ddp.batch import Request
 
 
 def entries(cache):
@@ -15,19 +20,15 @@ def entries(cache):
 
 @pytest.fixture
 def looks(monkeypatch):
-    """How often an image was fully decoded for the model, and how often a tower ran."""
-    counts, page, tower = {"decoded": 0, "towers": 0}, models.ChatPrompter.page, models.VisionLanguageModel.tower
+    """How often a tower ran on an image of the data."""
+    keys, run_frozen_parts = [], models.VisionLanguageModel.run_frozen_parts
 
-    def counted(name, function, applies=lambda *_: True):
-        def call(*args):
-            counts[name] += applies(*args)
-            return function(*args)
+    def counted(model, page):
+        keys.extend([page.key] if page.key else [])
+        return run_frozen_parts(model, page)
 
-        return call
-
-    monkeypatch.setattr(models.ChatPrompter, "page", counted("decoded", page, lambda *args: len(args) > 2))
-    monkeypatch.setattr(models.VisionLanguageModel, "tower", counted("towers", tower))
-    return counts
+    monkeypatch.setattr(models.VisionLanguageModel, "run_frozen_parts", counted)
+    return keys
 
 
 @pytest.mark.parametrize("more", [("--use-lora",), ("--freeze", "vision")], ids=["after the projector", "before it"])
@@ -43,17 +44,17 @@ def test_cold_warm_and_no_cache_give_the_same_bits_with_drop_path_on(tiny, docs,
         assert metrics(folder) == metrics(without)
 
 
-def test_each_image_is_looked_at_once_and_a_hit_skips_decoding(tiny, docs, tmp_path, empty_cache, looks):
+def test_each_image_is_encoded_once(tiny, docs, tmp_path, empty_cache, looks):
     train(tiny("smolvlm"), docs, tmp_path / "cold", "--use-lora", "--epochs", 3, "--batch-size", 3)
-    assert looks == {"decoded": 8, "towers": 8}
+    assert len(looks) == 8
     train(tmp_path / "cold", docs, tmp_path / "warm", "--use-lora", ranks=1)
-    assert looks == {"decoded": 8, "towers": 8}
+    assert len(looks) == 8
 
 
 def test_ranks_and_workers_share_it(tiny, docs, tmp_path, empty_cache, looks):
     train(tiny("smolvlm"), docs, tmp_path / "two", "--use-lora", "--num-workers", 1, ranks=2)
     train(tiny("smolvlm"), docs, tmp_path / "one", "--use-lora")
-    assert looks == {"decoded": 0, "towers": 0}
+    assert not looks
 
 
 def test_images_that_will_not_come_again_and_a_tower_that_trains_are_not_cached(tiny, docs, tmp_path, empty_cache):
@@ -84,33 +85,89 @@ def test_damaged_entries_are_computed_again(tiny, docs, tmp_path, empty_cache, l
     zeroed.write_bytes(zeroed.read_bytes()[:-200] + bytes(200))
     empty.write_bytes(b"")
     assert metrics(train(tiny("smolvlm"), docs, tmp_path / "second", "--use-lora")) == metrics(first)
-    assert looks["towers"] == 8 + 3
+    assert len(looks) == 8 + 3
 
 
-def test_the_key_changes_with_weights_preprocessing_precision_and_content(tiny, docs, tmp_path, empty_cache):
-    def folder(model, *more, dtype=torch.float32):
-        parts = Parts(model, docs, "--use-lora", *more, dtype=dtype)
-        parts.model.use_cache(parts.prompter, None, 1)
-        return parts.model.cache.folder
+def test_entries_that_no_run_has_used_for_longest_make_room(tiny, docs, tmp_path, empty_cache, looks):
+    train(tiny("smolvlm"), docs, tmp_path / "old", "--use-lora")
+    budget = ("--cache-gb", 1.05e-9 * sum(file.stat().st_size for file in entries(empty_cache)))
+    for name in ("cold", "warm"):
+        train(tiny("smolvlm"), docs, tmp_path / name, "--use-lora", "--image-size", 32, *budget)
+    assert len(looks) == 16 and sum(file.stat().st_size for file in entries(empty_cache)) <= 1e9 * budget[1]
 
-    def with_changed(name):
-        model = shutil.copytree(tiny("smolvlm"), tmp_path / name)
+
+def test_other_weights_of_the_tower_have_entries_of_their_own(tiny, docs, tmp_path, empty_cache):
+    counts = []
+    for name in ("", "model.text_model.norm.weight", "model.vision_model.post_layernorm.bias"):
+        model = shutil.copytree(tiny("smolvlm"), tmp_path / f"model{name}")
         tensors = load_file(model / "model.safetensors")
-        save_file(tensors | {name: tensors[name] + 0.001}, model / "model.safetensors")
-        return model
+        save_file(tensors | ({name: tensors[name] + 0.001} if name else {}), model / "model.safetensors")
+        train(model, docs, tmp_path / f"run{name}", "--use-lora", "--val-metrics", "loss")
+        counts.append(len(entries(empty_cache)))
+    assert counts == [8, 8, 16]
 
-    usual = folder(tiny("smolvlm"))
-    assert folder(with_changed("model.text_model.norm.weight")) == usual
-    others = [
-        folder(with_changed("model.vision_model.post_layernorm.bias")),
-        folder(with_changed("model.connector.modality_projection.proj.weight")),
-        folder(tiny("smolvlm"), "--image-size", 32),
-        folder(tiny("smolvlm"), "--unfreeze", "projector"),
-        folder(tiny("smolvlm"), dtype=torch.bfloat16),
-    ]
-    assert len({usual, *others}) == 6
-    noise(1).save(path := tmp_path / "a.png")
-    before = Picture(str(path)).digest()
-    assert Picture(str(shutil.copy(path, tmp_path / "b.png"))).digest() == before
-    noise(2).save(path)
-    assert Picture(str(path)).digest() != before
+
+def rotate_in_the_collator(monkeypatch):
+    def rotated(self, picture, pages, again, epoch=0):
+        image = picture.open().rotate(random.Random(picture.digest() + str(epoch)).uniform(-20, 20))
+        pages[picture] = dataclasses.replace(self.prompter.page(image, picture.digest()), keep=True)
+        return pages[picture]
+
+    monkeypatch.setattr(data.Collator, "page", rotated)
+
+
+def in_the_tower(change):
+    def edit(monkeypatch):
+        tower = models.VisionLanguageModel.tower
+        monkeypatch.setattr(
+            models.VisionLanguageModel, "tower", lambda self, pixels, pages: tower(self, change(self, pixels), pages)
+        )
+
+    return edit
+
+
+EDITS = {
+    "rotation in the collator": rotate_in_the_collator,
+    "np.random in augment": lambda patch: patch.setattr(data, "augment", lambda i, *_: i.rotate(np.random.rand() * 30)),
+    "a mirror in the tower": in_the_tower(lambda model, pixels: pixels.flip(-1) if model.training else pixels),
+    "noise in the tower": in_the_tower(lambda model, pixels: pixels + model.training * torch.randn_like(pixels)),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_no_edit_makes_the_cache_serve_the_features_of_other_pixels(
+    tiny, docs, tmp_path, empty_cache, monkeypatch, edit
+):
+    def result(name, *more):
+        return metrics(train(tiny("smolvlm"), docs, tmp_path / name, "--use-lora", "--val-metrics", "loss", *more))
+
+    plain = result("plain", "--no-feature-cache")
+    with monkeypatch.context() as patch:
+        EDITS[edit](patch)
+        edited = result("edited", "--no-feature-cache")
+        assert result("cold") == edited != plain
+    assert result("plain after it") == plain
+    EDITS[edit](monkeypatch)
+    assert result("warm") == edited
+
+
+def test_augmentation_is_the_same_on_any_ranks_and_after_a_resume_and_spares_validation(tiny, docs, tmp_path):
+    more = ("--use-lora", *NO_DROPOUT, "--global-batch-size", 4, "--lr", 1e-4, "--val-metrics", "loss")
+    plain = metrics(train(tiny("smolvlm"), docs, tmp_path / "plain", *more))
+    one = train(tiny("smolvlm"), docs, tmp_path / "one", *more, "--augment")
+    assert metrics(one)[0] == plain[0] and metrics(one)[1] != plain[1]
+    two = train(tiny("smolvlm"), docs, tmp_path / "two", *more, "--augment", "--num-workers", 1, ranks=2)
+    assert_same_weights(one / "epoch_2", two / "epoch_2", 1e-5)
+    resumed = train(tiny("smolvlm"), docs, tmp_path / "resumed", *more, "--augment", "--resume-from", one / "epoch_1")
+    assert_same_weights(one / "epoch_2", resumed / "epoch_2")
+
+
+def test_augmentation_differs_by_epoch_and_does_not_tilt_a_page_whose_answers_hold_boxes(tiny, docs, tmp_path):
+    def pixels(answer, epoch):
+        rows = write_rows(tmp_path / "r.jsonl", [{"image": "grey.png", "question": "Where?", "answer": answer}])
+        collator = Parts(tiny("florence2"), rows, "--augment").collator
+        return collator[Request(np.array([0]), np.array([False]), epoch)].batches[0].pages[0].pixels
+
+    Image.new("RGB", (200, 200), "grey").save(tmp_path / "grey.png")
+    assert not torch.equal(pixels("x", 0), pixels("x", 1))
+    assert pixels("x", 0)[0, 0].std() > 0.01 > pixels("x<loc_1><loc_2><loc_3><loc_4>", 0)[0, 0].std()  # white corners

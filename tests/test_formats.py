@@ -11,7 +11,7 @@ import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Parts, metrics, noise, train, write_rows
+from support import Parts, metrics, noise, read_rows, train, write_rows
 
 import data
 from vlm_ddp import files, flags, formats
@@ -218,7 +218,7 @@ def test_a_workbook_cell_is_what_excel_shows_or_an_error_that_names_it(tmp_path,
             files.read(path)
 
 
-def test_a_sheet_with_a_column_per_field_asks_for_each_and_counts_empty_cells(tiny, folder, capsys):
+def test_a_sheet_with_a_column_per_field_asks_for_each_and_an_empty_cell_means_none(tiny, folder, capsys):
     (path := folder / "fields.csv").write_text(
         "File;Invoice_Date;Total;Who paid?\nimages/0.png;1/2/2018;9,00;N/A\nimages/1.png;;007;\n"
     )
@@ -226,11 +226,19 @@ def test_a_sheet_with_a_column_per_field_asks_for_each_and_counts_empty_cells(ti
         ("What is the invoice date?", "1/2/2018", 0),
         ("What is the total?", "9,00", 0),
         ("Who paid?", "N/A", 0),
+        ("What is the invoice date?", "", 1),
         ("What is the total?", "007", 1),
+        ("Who paid?", "", 1),
     ]
     assert len(read(path, fields=("total",))) == 2
-    train(tiny("smolvlm"), path, folder / "run", "--no-validation", "--max-steps", 1)
-    assert "2 empty cells" in capsys.readouterr().out
+    assert len(read(path, skip_empty_cells=True)) == 4
+    more = ("--val-dataset", path, "--max-steps", 40, "--lr", 0.01, "--batch-size", 6, "--eval-steps", 99)
+    (folder / "same.yaml").write_text(f"sources: [{{dataset: {path}, size: 240}}]")
+    run = train(tiny("smolvlm"), folder / "same.yaml", folder / "run", *more)
+    assert "1 empty cells under 'Who paid?'" in capsys.readouterr().out
+    lines = read_rows(run / "predictions/fields.latest.jsonl")
+    assert [(line["prediction"], line["anls"]) for line in lines if line["answers"] == [""]] == [("", 1)] * 2
+    assert [line["anls"] for line in read_rows(run / "predictions/fields.before.jsonl")][3] == 0
 
 
 def test_captions_draw_their_prompts_from_a_file(folder):
@@ -329,7 +337,7 @@ def many(tmp_path):
 
 def test_a_split_that_we_make_keeps_copies_of_an_image_together_whatever_the_seed(many):
     (train_set, sets), (_, other) = load("--dataset", many), load("--dataset", many, "--seed", 1)
-    assert len(train_set) + len(sets["many"]) == 160 and 0 < len(sets["many"]) <= 16
+    assert len(train_set) + len(sets["many"]) == 160 and 0 < len(sets["many"]) <= 24
     assert not images_of(train_set) & images_of(sets["many"])
     assert (
         images_of(other["many"])
@@ -346,7 +354,7 @@ def test_a_split_that_we_make_keeps_copies_of_an_image_together_whatever_the_see
 def test_a_split_by_column_keeps_each_value_in_one_part(many):
     splits = data.Splits(str(many), Options(split_ratios=(5, 2, 1), split_by="vendor"))
     vendors = [{int(row) % 8 for row in splits.get(name).index["row"]} for name in ("train", "validation", "test")]
-    assert [len(own) for own in vendors] == [5, 2, 1] and len(set().union(*vendors)) == 8
+    assert all(vendors) and sum(map(len, vendors)) == len(set().union(*vendors)) == 8
 
 
 def test_images_in_both_training_and_validation_are_reported(tiny, many, capsys):

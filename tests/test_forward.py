@@ -134,14 +134,14 @@ def test_a_chunked_loss_and_checkpointed_activations_change_nothing_even_with_dr
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_answers_equal_those_of_plain_generate(tiny, docs, family):
-    parts = Parts(tiny(family), docs, generate=True)
+    parts = Parts(tiny(family), docs, "--max-new-tokens", 8, generate=True)
     net, (batch,) = parts.model.eval().net, parts.share().batches
     with torch.no_grad():  # larger weights, so that answers differ between questions
         for parameter in parts.model.part("language").parameters():
             parameter *= 4 if parameter.ndim > 1 else 1
-    endless = parts.model.answer(batch, set(), 8)[1]
+    endless = parts.model.answer(batch, set())[1]
     stop = {endless[0][1], endless[5][4], *parts.prompter.stop}  # so that they end at different times
-    ours = parts.model.answer(batch, stop, 8)[1]
+    ours = parts.model.answer(batch, stop)[1]
     assert len(set(map(len, ours))) > 1 and len(set(map(tuple, ours))) > 3
     net.set_attn_implementation("sdpa")
     for number, answer in zip(batch.numbers, ours, strict=True):

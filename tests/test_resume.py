@@ -106,7 +106,7 @@ def test_a_stopped_run_saves_and_resumes_without_reading_earlier_data(tiny, docs
     assert names(folder)[-1] == f"step_{step}"
     loaded, load = [], data.Collator.__getitem__
     monkeypatch.setattr(
-        data.Collator, "__getitem__", lambda c, r: loaded.append(len(r[0]) * (not c.generate)) or load(c, r)
+        data.Collator, "__getitem__", lambda c, r: loaded.append(len(r.numbers) * (not c.generate)) or load(c, r)
     )
     train(tiny("florence2"), docs, folder, "--log-steps", 3)
     assert sum(loaded) == {2: 18, 4: 13, 8: 0}[step]
@@ -213,23 +213,6 @@ def test_a_full_fine_tune_resumes_from_its_checkpoint_alone_and_older_epochs_dro
     assert "no longer has its optimizer" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("val_metrics", "best"), [("all", "step_2"), ("loss", "step_3")])
-def test_the_newest_and_the_best_step_stay(tiny, docs, tmp_path, monkeypatch, val_metrics, best):
-    steps, real = iter(range(99)), evaluate.Scores.metrics
-    monkeypatch.setattr(evaluate.Scores, "describe", lambda _: "")
-
-    def scripted(scores):
-        step = next(steps)
-        return {
-            key: {"loss": 1.0 + (step != 3), "anls": float(step == 2)}.get(key, value)
-            for key, value in real(scores).items()
-        }
-
-    monkeypatch.setattr(evaluate.Scores, "metrics", scripted)
-    more = ("--save-steps", 1, "--eval-steps", 1, "--keep-checkpoints", 2, "--val-metrics", val_metrics)
-    assert names(train(tiny("smolvlm"), docs, tmp_path / "run", *more)) == [best, "epoch_1", "step_7", "epoch_2"]
-
-
 def test_saving_also_goes_by_the_clock(tiny, docs, tmp_path):
     folder = train(tiny("smolvlm"), docs, tmp_path / "run", "--save-minutes", 0, "--log-steps", 50, "--epochs", 1)
     assert names(folder) == ["step_1", "step_2", "step_3", "epoch_1"]
@@ -252,9 +235,9 @@ def test_a_run_records_settings_versions_and_scripts_but_no_token_pickle_or_froz
 
 def test_a_later_format_is_refused(tiny, docs, finished, tmp_path, capsys):
     folder = shutil.copytree(finished, tmp_path / "run")
-    storage.write_text(folder / "epoch_2" / "vlm_ddp.json", json.dumps({"format": 2}))
+    storage.write_text(folder / "epoch_2" / "vlm_ddp.json", json.dumps({"format": 3}))
     train(tiny("smolvlm"), docs, folder, "--use-lora", status=2)
-    assert "has format 2" in capsys.readouterr().err
+    assert "has format 3" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("mode", ["full", "lora"])

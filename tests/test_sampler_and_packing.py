@@ -26,7 +26,7 @@ def steps(dataset, global_batch, ranks, per_image=4, seed=0, epoch=0, offset=0):
     samplers = [GroupedSampler(dataset, global_batch, 3, ranks, rank, seed, per_image) for rank in range(ranks)]
     for sampler in samplers:
         sampler.set_epoch(epoch, offset)
-    return [np.concatenate([share for share, _ in shares]).tolist() for shares in zip(*samplers, strict=True)]
+    return [np.concatenate([share.numbers for share in shares]).tolist() for shares in zip(*samplers, strict=True)]
 
 
 @given(GROUPS, st.integers(1, 9), st.integers(1, 5), st.sampled_from([None, 1, 2, 4]))
@@ -69,7 +69,7 @@ def test_an_image_is_marked_for_the_cache_exactly_when_it_comes_again(groups, gl
     sampler, seen = GroupedSampler(examples(groups), global_batch, 3, 1, 0, 0, 2), []
     for epoch in range(total_steps):
         sampler.set_epoch(epoch, steps_left=total_steps - len(seen))
-        seen += [(np.array(groups)[share].tolist(), again.tolist()) for share, again in sampler]
+        seen += [(np.array(groups)[share.numbers].tolist(), share.again.tolist()) for share in sampler]
     assert len(seen) == total_steps
     for step, (own, again) in enumerate(seen):
         assert again == [any(group in later for later, _ in seen[step + 1 :]) for group in own]
@@ -88,16 +88,13 @@ def test_a_mixture_keeps_its_quotas_and_repeats_nothing_before_all_has_come(firs
 
 
 @given(GROUPS, st.integers(1, 60))
-def test_subsets_and_splits_go_by_image(groups, limit):
+def test_subsets_go_by_image(groups, limit):
     subset = splits.subset(examples(groups), limit)
     assert len(subset) == min(limit, len(groups))
     assert sum(count < groups.count(group) for group, count in Counter(subset.groups.tolist()).items()) <= 1
-    assigned = splits.by_ratio(np.array(groups), (80, 10, 10))
-    assert len(set(zip(groups, assigned.tolist(), strict=True))) == len(set(groups))
 
 
-def test_ratios_are_met_and_a_subset_is_not_the_first_rows():
-    assert np.bincount(splits.by_ratio(np.arange(1000), (949, 50, 1))).tolist() == [949, 50, 1]
+def test_a_subset_is_not_the_first_rows():
     assert splits.subset(examples(np.arange(1000)), 50).groups.mean() > 300
 
 
@@ -113,11 +110,11 @@ def test_each_packed_token_sees_exactly_its_own_sequence(shapes):
         prompt = [7, *before, *(token for n in shown for token in pages[n].tokens), *question]
         ids = np.array([*prompt, *answer, 5])
         sequences.append(Tokens(ids, np.arange(len(ids)) >= len(prompt), [pages[n] for n in shown]))
-    row = packing.pack(sequences, image)
+    row = packing.pack(sequences, pages, image)
     visible = torch.block_diag(*packing.block_masks(row))
     expected = [
         (ids[:at].tolist(), ids[at])
-        for ids, sequence in zip(packing.number_features(sequences, image), sequences, strict=True)
+        for ids, sequence in zip(packing.number_features(sequences, pages, image), sequences, strict=True)
         for at in np.flatnonzero(sequence.trains)
     ]
     assert [

@@ -1,5 +1,6 @@
 """Signals, deaths, bad numbers and full disks, with the real command and real processes."""
 
+import json
 import os
 import resource
 import shlex
@@ -12,8 +13,28 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 import torch
-from support import FORKS, argv, assert_same_weights, metrics, read_rows, saved_weights, script, train, without
+from safetensors.torch import load_file, save_file
+from support import (
+    CPU,
+    FORKS,
+    NO_DROPOUT,
+    Parts,
+    argv,
+    assert_same_weights,
+    finish,
+    metrics,
+    read_rows,
+    run,
+    saved_weights,
+    script,
+    start,
+    train,
+    without,
+    write_rows,
+)
+from transformers import AutoTokenizer
 
+import data
 import models
 import train_ddp
 from vlm_ddp import checkpoints, launch
@@ -121,10 +142,61 @@ def test_what_is_not_finite_reaches_neither_weights_nor_checkpoints(
 
     monkeypatch.setattr(models.VisionLanguageModel, "answer_loss", poisoned)
     folder = train(tiny("smolvlm"), docs, tmp_path / "run", "--save-steps", 2, "--log-steps", 9, *more, status=1)
-    assert "of step 3 is not finite" in capsys.readouterr().err
+    assert "of step 3 is not finite, and no single row" in capsys.readouterr().err
     assert torch.equal(seen[3], seen[2]) and not torch.equal(seen[2], seen[1])
     assert checkpoints.newest(folder).name == "step_2"
     assert all(tensor.isfinite().all() for tensor in saved_weights(folder / "step_2").values())
+
+
+@pytest.mark.parametrize(("ranks", "more"), [(1, ()), (2, ()), (2, ("--parallel", "fsdp"))], ids=str)
+def test_a_row_whose_loss_is_not_finite_is_named_and_can_be_skipped(tiny, docs, tmp_path, ranks, more):
+    """Only the word "~" reaches the broken embedding, and only one rank has it."""
+    model = shutil.copytree(tiny("smolvlm"), tmp_path / "model")
+    tensors, word = load_file(model / "model.safetensors"), AutoTokenizer.from_pretrained(model).vocab["~"]
+    tensors["model.text_model.embed_tokens.weight"][word] = torch.inf
+    save_file(tensors, model / "model.safetensors")
+    rows = [{"image": str(docs / f"images/{n}.png"), "question": "Who?", "answer": "x"} for n in range(4)]
+    more = ("--use-lora", "--no-validation", "--global-batch-size", 5, *NO_DROPOUT, *more)
+    clean = train(model, write_rows(tmp_path / "clean.jsonl", rows), tmp_path / "clean", *more, "--parallel", "ddp")
+    words = argv(model, write_rows(tmp_path / "r.jsonl", [*rows, rows[0] | {"question": "~"}]), tmp_path / "run", *more)
+    with launch.meeting_point():
+        assert finish(start(words, ranks, log=tmp_path / "log")) == [1] * ranks
+    assert "r.jsonl, row 5. No weight" in (tmp_path / "log").read_text()
+    run([*words, "--skip-bad-rows"], ranks)
+    assert "2 bad rows were skipped" in (tmp_path / "run/train.log").read_text()
+    assert_same_weights(tmp_path / "run/epoch_2", clean / "epoch_2", 1e-4)
+
+
+@pytest.mark.parametrize("more", [(), ("--parallel", "fsdp"), ("--parallel", "fsdp", "--use-lora")], ids=str)
+def test_a_stop_does_not_wait_for_a_long_batch_of_validation(tiny, docs, tmp_path, more):
+    model = shutil.copytree(tiny("smolvlm"), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    config["text_config"]["max_position_embeddings"] = 10**6
+    (model / "config.json").write_text(json.dumps(config))
+    tensors = load_file(model / "model.safetensors")
+    tensors["lm_head.weight"] *= 0  # so that it says the first token for ever
+    save_file(tensors, model / "model.safetensors")
+    words = argv(model, docs, folder := tmp_path / "run", *more, "--lr", 0)
+    run([*words, "--max-steps", "1"], ranks=2)
+    with launch.meeting_point():
+        processes = start([*words, "--max-steps", "2", "--max-new-tokens", "900000"], 2)
+        while "Resuming" not in (folder / "train.log").read_text():
+            assert processes[0].is_alive()
+            time.sleep(0.1)
+        time.sleep(2)
+        for process in processes:
+            process.terminate()
+        assert finish(processes) == [75, 75]
+    run([*words, "--max-steps", "2"], ranks=2)
+    assert [row["step"] for row in metrics(folder)] == [0, 1, 2]
+
+
+def test_a_loader_worker_hands_over_its_batches_without_shared_memory(tiny, docs):
+    parts = Parts(tiny("smolvlm"), docs, "--num-workers", 1)
+    (share,) = data.make_loader(parts.collator, data.GroupedSampler(parts.examples, 13, 13, 1, 0), CPU)
+    (batch,), (expected,) = share.batches, parts.share().batches
+    for got, wanted in ((batch.pages[0].pixels, expected.pages[0].pixels), (batch.inputs.ids, expected.inputs.ids)):
+        assert torch.equal(got, wanted) and not got.is_shared()
 
 
 def test_a_write_that_fails_leaves_earlier_checkpoints_whole(tiny, docs, tmp_path, monkeypatch, capsys):

@@ -63,9 +63,7 @@ def from_sheet(role: str, column: str, value: str) -> Any:
             return json.loads(value, parse_float=str, parse_int=str)
         except ValueError:
             if role not in ("image", "video"):  # a file's name may start with a bracket
-                raise BadRow(
-                    f'{column!r} starts like a list but is not JSON; write ["a", "b"]'
-                ) from None
+                raise BadRow(f'{column!r} starts like a list but is not JSON; write ["a", "b"]') from None
     return value
 
 

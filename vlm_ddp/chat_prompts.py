@@ -17,7 +17,9 @@ from vlm_ddp.video import Clip, Frames
 
 ANSWER_PARTS = 3  # in an outline: what leads up to an answer, its slot, and the end of the turn
 # Tokens of an image or a clip that the template and one example image need not show.
-IMAGE_TOKENS = re.compile(r"<row_\d+_col_\d+>|<global-img>|<fake_token_around_image>|<video>|<\|(vision|image|video)_\w+\|>")
+IMAGE_TOKENS = re.compile(
+    r"<row_\d+_col_\d+>|<global-img>|<fake_token_around_image>|<video>|<\|(vision|image|video)_\w+\|>"
+)
 
 
 class ChatPrompter(Prompter):
@@ -42,7 +44,9 @@ class ChatPrompter(Prompter):
             frame += self.render([turns[1] | {"role": "system"}, *turns])
         used = {*self.tokenizer(frame)["input_ids"], *self.largest_page.tokens}
         added = self.tokenizer.added_tokens_decoder
-        own = {n for n, token in added.items() if (token.special and n in used) or IMAGE_TOKENS.fullmatch(token.content)}
+        own = {
+            n for n, token in added.items() if (token.special and n in used) or IMAGE_TOKENS.fullmatch(token.content)
+        }
         return super().control | own
 
     def page(self, image: Image.Image, key: str = "") -> Page:

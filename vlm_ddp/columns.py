@@ -13,7 +13,18 @@ Layout = dict[str, list[str]]  # a role, and the columns that have it
 
 # A role, and the column names that have it, the likeliest first.
 ROLES = {
-    "image": ("image", "images", "imagepath", "filename", "imagefile", "imagename", "filepath", "file", "path", "imgname"),
+    "image": (
+        "image",
+        "images",
+        "imagepath",
+        "filename",
+        "imagefile",
+        "imagename",
+        "filepath",
+        "file",
+        "path",
+        "imgname",
+    ),
     "video": ("video", "videos", "videopath", "frames"),
     "question": ("question", "query", "prompt", "instruction"),
     "answer": ("answers", "answer", "completion", "response", "output"),
@@ -32,7 +43,9 @@ QUESTION_BESIDE_ANSWER = ("input", "problem", "prefix")
 ANSWER_BESIDE_QUESTION = ("label", "labels", "suffix", "target", "solution", "groundtruth")
 
 # Columns that only describe a row, and so make no other reading likelier.
-METADATA = re.compile(r"(data)?(source|split)|width|height|licen[sc]e|url|meta(data)?|index|(image|doc|question|sample|uu?)?id")
+METADATA = re.compile(
+    r"(data)?(source|split)|width|height|licen[sc]e|url|meta(data)?|index|(image|doc|question|sample|uu?)?id"
+)
 # Columns by which other trainers and benchmarks change the prompt, the media or the loss.
 UNSUPPORTED = {
     r"choices|options|candidates|(option|choice)[a-e\d]|hint|context|passage": "belongs in the question",

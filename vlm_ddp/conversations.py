@@ -32,9 +32,7 @@ class Message:
     trains: bool = True
 
 
-def parse(
-    images: tuple[Media, ...], raw_messages: list[Any], system: str, reading: Reading
-) -> list[Example]:
+def parse(images: tuple[Media, ...], raw_messages: list[Any], system: str, reading: Reading) -> list[Example]:
     """One example, or none if the row says that no answer of it trains."""
     inline: list[Media] = []
     messages = merged([read_message(raw, inline, reading) for raw in raw_messages])

@@ -46,9 +46,7 @@ def random_state(device: torch.device) -> bytes:
 
 
 class FeatureCache:
-    def __init__(
-        self, key: str, test_page: Page, device: torch.device, gigabytes: float | None, writers: int
-    ) -> None:
+    def __init__(self, key: str, test_page: Page, device: torch.device, gigabytes: float | None, writers: int) -> None:
         """`key` names the tower's weights. The budget covers all models and a machine's `writers`."""
         self.key, self.test_page, self.device = key, test_page, device
         self.root = storage.cache_root() / "features"

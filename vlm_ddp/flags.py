@@ -59,7 +59,9 @@ def add_shared(parser: Parser) -> None:
     add("--max-pixels", type=POSITIVE, metavar="N", help="of an image or frame, instead of --image-size")
     add("--image-fit", choices=("pad", "stretch"), help="make images square first (default: the processor's way)")
     add("--video-frames", type=POSITIVE, metavar="N", help="evenly spaced frames of each clip (default: 8)")
-    add("--max-length", type=POSITIVE, metavar="N", help="turns that don't fit are dropped (default: the model's limit)")
+    add(
+        "--max-length", type=POSITIVE, metavar="N", help="turns that don't fit are dropped (default: the model's limit)"
+    )
     add("--max-new-tokens", type=POSITIVE, metavar="N", help="of an answer (default: fits the training answers)")
     add("--temperature", type=AMOUNT, metavar="T", help="over 0 samples (default: greedy answers, and 1 for clips)")
     add("--top-p", type=SHARE, default=1.0, metavar="P", help="sample from the likeliest tokens that add up to this")
@@ -200,7 +202,15 @@ def evaluate_parser(description: str | None = None) -> Parser:
     add("--limit", type=POSITIVE, metavar="N", help="score a fixed subset of N questions")
     add("--loss", action=SWITCH, default=False, help="also compute the loss of the expected answers")
     add("--image", "--video", metavar="PATH", help="a document, a clip or a folder of them, instead of --dataset")
-    add("--question", "--prompt", action="extend", nargs="+", default=[], metavar="TEXT", help="repeatable (default: those of training)")
+    add(
+        "--question",
+        "--prompt",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="TEXT",
+        help="repeatable (default: those of training)",
+    )
     add("--questions-file", metavar="FILE", help="the same, one on each line")
     add("--output", metavar="DIR", help="for the results (default: ./evaluation; one image prints them)")
     return parser

@@ -79,9 +79,7 @@ def single(images: tuple[Media, ...], question: Any, answer: Any, system: str) -
     return Example(images, (turn,), answers, system)
 
 
-def conversation(
-    images: tuple[Media, ...], raw_messages: list[Any], system: str, reading: Reading
-) -> Example:
+def conversation(images: tuple[Media, ...], raw_messages: list[Any], system: str, reading: Reading) -> Example:
     inline: list[Media] = []
     said = [message(raw, inline, reading) for raw in raw_messages]
     images = images or tuple(inline)

@@ -49,9 +49,7 @@ def parse(row: Any, reading: Reading) -> list[Example]:
     elif "caption" in layout or "answer" in layout:
         examples = [from_caption(row, values, images, system, reading)]
     else:
-        raise BadRow(
-            f"no known format has the columns {', '.join(row)}; name them with --columns or --fields"
-        )
+        raise BadRow(f"no known format has the columns {', '.join(row)}; name them with --columns or --fields")
 
     for role in values.keys() - {"image", "video", "page"}:  # what the format didn't take
         reading.unread.update(layout[role])
@@ -81,15 +79,10 @@ def by_role(row: Any, reading: Reading) -> tuple[Row, tuple[Media, ...]]:
 
     media_columns = layout.get("image") or layout.get("video")
     if reading.sheet and media_columns and not values.keys() & {"image", "video"}:
-        raise BadRow(
-            f"the {media_columns[0]!r} cell is empty; for a row of text alone, write [] there"
-        )
+        raise BadRow(f"the {media_columns[0]!r} cell is empty; for a row of text alone, write [] there")
     if values.get("video") and values.get("image"):
         image, video = layout["image"][0], layout["video"][0]
-        raise BadRow(
-            f"it has an image and a clip; choose with --columns image={image} or "
-            f"--columns video={video}"
-        )
+        raise BadRow(f"it has an image and a clip; choose with --columns image={image} or --columns video={video}")
     if values.get("video"):
         return values, cells.clips(values["video"], reading)
     return values, cells.pictures(values.get("image"), values.get("page"), reading)
@@ -130,9 +123,7 @@ def refuse_unclaimed_image(row: Row, layout: Layout) -> None:
     """Rows of text alone are allowed, so an image under an unusual name would be left out."""
     for name in layout.get("unused", ()):
         for value in as_list(row[name]):
-            named = isinstance(value, str) and (
-                MEDIA_FILE.fullmatch(value) or value.startswith("data:image/")
-            )
+            named = isinstance(value, str) and (MEDIA_FILE.fullmatch(value) or value.startswith("data:image/"))
             embedded = isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)
             if (named or embedded) and plain(name) not in KNOWN_COLUMNS:
                 raise BadRow(
@@ -180,9 +171,7 @@ def from_fields(
     return examples
 
 
-def from_pairs(
-    cell: Any, images: tuple[Media, ...], system: str, reading: Reading
-) -> list[Example]:
+def from_pairs(cell: Any, images: tuple[Media, ...], system: str, reading: Reading) -> list[Example]:
     """The Cauldron's independent questions."""
     pairs = as_list(cell)
     if not pairs or not all(isinstance(pair, dict) and "user" in pair for pair in pairs):
@@ -229,9 +218,7 @@ def speaker_of(message: Any) -> str | None:
     return conversations.SPEAKERS.get(str(message.get("role") or message.get("from")).lower())
 
 
-def from_question(
-    values: Row, layout: Layout, images: tuple[Media, ...], system: str, reading: Reading
-) -> Example:
+def from_question(values: Row, layout: Layout, images: tuple[Media, ...], system: str, reading: Reading) -> Example:
     inline: list[Media] = []
     question = conversations.expand_tags(take_question(values), inline, reading)
     images = conversations.one_source(images, tuple(inline))
@@ -240,14 +227,9 @@ def from_question(
     return standing_alone(images, question, answer, system, marked)
 
 
-def from_caption(
-    row: Row, values: Row, images: tuple[Media, ...], system: str, reading: Reading
-) -> Example:
+def from_caption(row: Row, values: Row, images: tuple[Media, ...], system: str, reading: Reading) -> Example:
     if "caption" not in reading.layout(tuple(row)) and not reading.prompts:
-        raise BadRow(
-            "there is an answer but no question; pass --columns question=NAME, --prompts-file or "
-            "--fields"
-        )
+        raise BadRow("there is an answer but no question; pass --columns question=NAME, --prompts-file or --fields")
     if not images:
         raise BadRow(f"a caption needs an image, but the row has only {', '.join(row)}")
     caption = values.pop("answer") if "answer" in values else values.pop("caption", None)
@@ -263,9 +245,7 @@ def single(images: tuple[Media, ...], question: Any, answer: Any, system: str) -
     return standing_alone(images, text(question), answer, system, marked=False)
 
 
-def standing_alone(
-    images: tuple[Media, ...], question: str, answer: Any, system: str, marked: bool
-) -> Example:
+def standing_alone(images: tuple[Media, ...], question: str, answer: Any, system: str, marked: bool) -> Example:
     """One question. Unless the format is `marked`, a lone <image> within a sentence is just text."""
     if not question:
         raise BadRow("the question is empty")

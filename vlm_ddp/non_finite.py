@@ -18,9 +18,7 @@ class NotFinite(Exception):
         self.step, self.request = step, request
 
 
-def culprits(
-    error: NotFinite, model: Any, loss: Callable[..., torch.Tensor], collator: Any, ranks: Ranks
-) -> list[int]:
+def culprits(error: NotFinite, model: Any, loss: Callable[..., torch.Tensor], collator: Any, ranks: Ranks) -> list[int]:
     """Run the step's examples one at a time. All ranks run all, as a sharded model needs."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     examples = [n for numbers in ranks.gather(error.request.numbers.tolist()) for n in numbers]

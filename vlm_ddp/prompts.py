@@ -100,9 +100,7 @@ class Prompter(ABC):
         side = max(value for value in sizes.values() if value)
         return 2 * (math.isqrt(side) if self.largest_page.grid else side)  # Qwen2-VL's are areas
 
-    def open(
-        self, media: Media, key: str = "", change: Callable[[Image.Image], Image.Image] | None = None
-    ) -> Page:
+    def open(self, media: Media, key: str = "", change: Callable[[Image.Image], Image.Image] | None = None) -> Page:
         """Decode, `change` each image or frame, and run the processor."""
         grey = tuple(int(255 * value) for value in self.processor.image_processor.image_mean)
 

@@ -17,7 +17,9 @@ COLOURS = ("#2456c9", "#d1600f", "#14713d", "#8b3fc4", "#b3261e", "#5b6575")
 
 
 def title(metric: str) -> str:
-    return metric.replace("anls", "ANLS").replace("spearman", "Spearman").replace("held_out", "held-out").replace("_", " ")
+    return (
+        metric.replace("anls", "ANLS").replace("spearman", "Spearman").replace("held_out", "held-out").replace("_", " ")
+    )
 
 
 def save_predictions(path: Path, table: Table) -> None:
