@@ -1,13 +1,10 @@
 """Clips: a video file or a list of frames, of which a few evenly spaced frames are decoded."""
 
 import bisect
-import hashlib
-import io
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -53,32 +50,29 @@ class Clip:
     def digest(self) -> str:
         if not self.encoded:
             return xxhash.xxh3_128_hexdigest("".join(file.digest() for file in self.files).encode())
-        with self.stream() as stream:
-            return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
+        return self.files[0].document()
 
-    @contextmanager
-    def stream(self) -> Iterator[BinaryIO]:
-        try:
-            with io.BytesIO(self.data) if self.data else open(self.path, "rb") as stream:
-                yield stream
-        except OSError as error:
-            raise BadRow(f"can't read {self}: {error.strerror}") from None
+    def document(self) -> str:
+        """A clip has no pages, so it is its own document."""
+        return self.digest()
 
-    def sample(self, count: int) -> Frames:
-        """The first frame, the last, and evenly spaced ones between; all of them if there are no more than `count`."""
+    def sample(self, count: int, side: int | None = None) -> Frames:
+        """Up to `count` evenly spaced frames, the first and the last among them."""
         if not self.encoded:
             chosen = evenly(len(self.files), count)
-            images = [self.files[n].open() for n in chosen]
+            images = [self.files[n].open(side) for n in chosen]
             frames = Frames(images, list(map(float, chosen)), len(self.files))
         else:
             av = extras.require("av")
             options = {"format_whitelist": CONTAINERS}
-            with self.stream() as stream:
+            with self.files[0].stream() as stream:
                 try:
                     with av.open(stream, "r", container_options=options) as container:
                         frames = decode(container, count)
                 except av.FFmpegError as error:
                     raise BadRow(f"{self} is damaged or not a video: {error.strerror or first_line(error)}") from None
+                except OSError as error:
+                    raise BadRow(f"can't read {self}: {error.strerror}") from None
                 except BadRow as error:
                     raise BadRow(f"{self} {error}") from None
         size = frames.images[0].size
@@ -92,9 +86,10 @@ class Clip:
         for file in () if self.encoded else self.files:
             file.check()
 
-    def open(self) -> Image.Image:
+    def open(self, side: int | None = None) -> Image.Image:
         """Four frames side by side, for reports."""
-        return Image.fromarray(np.hstack([np.asarray(image) for image in self.sample(4).images]))
+        images = self.sample(4, side).images
+        return Image.fromarray(np.hstack([np.asarray(image) for image in images]))
 
 
 def evenly(total: int, count: int) -> list[int]:
