@@ -1,10 +1,7 @@
-"""Read a data file into numbered rows, with every value as it was typed. What rows mean is in formats.py."""
+"""Read a file into numbered rows, with every value as typed. Their meaning is in formats.py."""
 
-import csv
-import itertools
 import json
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,14 +10,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from vlm_ddp import json_rows, sheets
 from vlm_ddp.errors import BadRow, UserError, first_line
 from vlm_ddp.formats import KNOWN_COLUMNS, plain
 
 MAX_ROW_BYTES = 64 * 2**20  # room for a few scans embedded as base64
-HEADER_WITHIN = 50  # rows
 SHEETS = (".csv", ".tsv", ".xlsx")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", *SHEETS)
-AS_TYPED = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)  # 9.00 must not become 9.0
 
 
 @dataclass
@@ -30,7 +26,9 @@ class Rows:
     table: Any  # a `pyarrow.Table`, or the memory-mapped table of a `datasets.Dataset`
     numbers: np.ndarray | None = None  # of each row, as an editor shows it
     json_lines: bool = False  # one column of JSON texts, which may differ in their keys and types
-    notes: list[str] = field(default_factory=list)  # sentences on how the file was read, shown at the start
+    notes: list[str] = field(default_factory=list)  # sentences on how the file was read
+    labels: dict[str, list[str]] = field(default_factory=dict)  # of the columns of class numbers
+    format_1: bool = False
 
     @property
     def arrow(self) -> pa.Table:
@@ -50,15 +48,22 @@ class Rows:
             yield from self.raw(self.arrow.slice(start, step))
 
     def raw(self, part: pa.Table) -> list[Any]:
-        return part.column(0).to_pylist() if self.json_lines else part.to_pylist()
+        if self.json_lines:
+            return part.column(0).to_pylist()
+        rows = part.to_pylist()
+        for column, names in self.labels.items():
+            for row in rows:
+                row[column] = class_name(row[column], names)
+        return rows
 
     def decode(self, raw: Any) -> Any:
         if not self.json_lines:
             return raw
         if len(raw) > MAX_ROW_BYTES:
             raise BadRow(f"the row is over the limit of {MAX_ROW_BYTES >> 20} MB")
+        decoder = json_rows.LAST_KEY_WINS if self.format_1 else json_rows.AS_TYPED
         try:
-            return AS_TYPED.decode(raw)
+            return decoder.decode(raw)
         except json.JSONDecodeError as error:
             raise BadRow(f"not valid JSON: {error.msg} at character {error.pos + 1}") from None
         except RecursionError:
@@ -73,155 +78,79 @@ class Rows:
         return next((column.name for column in self.table.schema if "binary" in str(column.type)), None)
 
 
-def read(path: Path, columns: Sequence[str] = ()) -> Rows:
-    """`columns` are names that the user gave; they help to find a sheet's header."""
+def class_name(value: Any, names: list[str]) -> Any:
+    if isinstance(value, list):
+        return [class_name(item, names) for item in value]
+    return names[value] if value in range(len(names)) else None  # -1 means that it has no label
+
+
+def read(path: Path, columns: Sequence[str] = (), format_1: bool = False) -> Rows:
+    """`columns` are names that the user gave; they help to find a header or a list of rows.
+
+    With `format_1`, here and below, a file gives the rows that release 0.1.0 read from it.
+    """
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
-        raise UserError(f"{path}: can't read {suffix or 'such'} files; use one of {', '.join(SUFFIXES)}")
+        usable = ", ".join(SUFFIXES)
+        raise UserError(f"{path}: can't read {suffix or 'such'} files; use one of {usable}")
     if suffix == ".parquet":
-        return read_parquet([path])
+        return read_parquet([path], format_1)
     known = KNOWN_COLUMNS | set(map(plain, columns))
     try:
         if suffix == ".xlsx":
-            return read_xlsx(path, known)
-        return read_csv(path, known) if suffix in SHEETS else read_json(path)
+            table, numbers, notes = sheets.read_xlsx(path, known, format_1)
+        elif suffix in SHEETS:
+            table, numbers, notes = sheets.read_csv(path, known, MAX_ROW_BYTES, format_1)
+        else:
+            table, numbers, notes = json_rows.read(path, known, format_1)
     except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+        raise not_utf8(path, error) from None
     except OSError as error:
         raise UserError(f"{path}: {error.strerror or first_line(error)}") from None
+    return Rows(table, numbers, suffix not in SHEETS, notes, format_1=format_1)
 
 
-def read_parquet(paths: Sequence[Path]) -> Rows:
+def not_utf8(path: Path, error: UnicodeDecodeError) -> UserError:
+    return UserError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8")
+
+
+def from_objects(rows: Iterable[dict[str, Any]], notes: list[str]) -> Rows:
+    """JSON's escapes can hold a file name that is not UTF-8, which an Arrow string can't."""
+    return Rows(json_rows.table([json.dumps(row) for row in rows]), json_lines=True, notes=notes)
+
+
+def from_dataset(dataset: Any, format_1: bool = False) -> Rows:
+    """The rows of a `datasets.Dataset`, with each `ClassLabel` as its name."""
+    rows = Rows(dataset.data)
+    if format_1:
+        return rows
+    for column, feature in dataset.features.items():
+        item = getattr(feature, "feature", feature)  # of a list
+        if hasattr(item, "int2str"):
+            rows.labels[column] = item.names
+    return rows
+
+
+def read_parquet(paths: Sequence[Path], format_1: bool = False) -> Rows:
     import datasets
 
     datasets.disable_progress_bars()
     try:
-        table = datasets.Dataset.from_parquet([str(path) for path in paths]).data
+        dataset = datasets.Dataset.from_parquet([str(path) for path in paths])
     except (pa.ArrowException, ValueError, datasets.exceptions.DatasetsError) as error:
-        raise UserError(f"{paths[0]}: can't read it as Parquet: {first_line(error.__cause__ or error)}") from None
-    return Rows(table)
+        cause = first_line(error.__cause__ or error)
+        raise UserError(f"{paths[0]}: can't read it as Parquet: {cause}") from None
+    return from_dataset(dataset, format_1)
 
 
-def read_json(path: Path) -> Rows:
-    """JSON Lines, or one JSON array; people give either to files of both suffixes."""
-    with path.open(encoding="utf-8-sig") as file:
-        opening = file.read(4096).lstrip()
-        file.seek(0)
-        if opening.startswith("["):
-            return json_array(path, file.read())
-        if re.match(r"\{\s*\n", opening):
-            raise UserError(f"{path}: expected a JSON array or one object on each line, found an object over several")
-        chunks, numbers, start = [], [], 1
-        while lines := file.readlines(2**24):
-            filled = [n for n, line in enumerate(lines) if not line.isspace()]
-            chunks.append(pa.array([lines[n] for n in filled], pa.large_string()))
-            numbers.append(np.array(filled, np.int64) + start)
-            start += len(lines)
-    table = pa.table({"json": pa.chunked_array(chunks, pa.large_string())})
-    return Rows(table, np.concatenate(numbers) if numbers else None, json_lines=True)
+def read_saved(folder: Path) -> Rows:
+    """A folder that `Dataset.save_to_disk` wrote. Only its Arrow files and their list are read."""
+    import datasets
 
-
-def json_array(path: Path, content: str) -> Rows:
-    """Keep each item's own text, so that a million rows never exist as Python objects at once."""
-    gap, items = re.compile(r"\s*,?\s*"), []
-    position = content.index("[") + 1
     try:
-        while not content.startswith("]", position := gap.match(content, position).end()):  # type: ignore[union-attr]
-            end = AS_TYPED.raw_decode(content, position)[1]
-            items.append(content[position:end])
-            position = end
-        if content[position + 1 :].strip():
-            raise json.JSONDecodeError("More data after the array", content, position + 1)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
-    return Rows(pa.table({"json": pa.array(items, pa.large_string())}), json_lines=True)
-
-
-def header_row(rows: Sequence[Sequence[str]], known: set[str]) -> tuple[int, int]:
-    """(known names, index) of the first row with the most known column names. Titles may stand above it."""
-    counts = [len({plain(cell) for cell in row} & known) if sum(map(bool, row)) > 1 else 0 for row in rows]
-    return (max(counts), counts.index(max(counts))) if counts else (0, 0)
-
-
-def no_header(path: Path) -> UserError:
-    return UserError(
-        f"{path}: found no header with a column such as 'image' or 'question' in the first {HEADER_WITHIN} rows; "
-        "add one, or name yours with --columns image=NAME"
-    )
-
-
-def read_csv(path: Path, known: set[str]) -> Rows:
-    csv.field_size_limit(MAX_ROW_BYTES)
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        top = [file.readline() for _ in range(HEADER_WITHIN)]
-        # The separator is the one that splits the header into known names. Values can't mislead that.
-        found = {
-            separator: header_row([[cell.strip('" \r\n') for cell in line.split(separator)] for line in top], known)
-            for separator in ",\t;|"
-        }
-        separator = max(found, key=lambda separator: found[separator][0])
-        names, skipped = found[separator]
-        if not names:
-            raise no_header(path)
-        spaced = all(cell.startswith(" ") for cell in top[skipped].split(separator)[1:])
-        reader = csv.reader(
-            itertools.chain(filter(None, top[skipped:]), file),
-            delimiter=separator,
-            skipinitialspace=spaced,
-            strict=True,
-        )
-        try:
-            return sheet_rows(path, ((skipped + reader.line_num, row) for row in reader))
-        except csv.Error as error:
-            raise UserError(
-                f"{path}, row {skipped + reader.line_num}: {error}; a value with a quote in it needs quotes "
-                f"around it and its own quotes doubled, and may be up to {MAX_ROW_BYTES >> 20} MB"
-            ) from None
-
-
-def read_xlsx(path: Path, known: set[str]) -> Rows:
-    from vlm_ddp import xlsx
-
-    sheets = {name: (rows, header_row(rows[:HEADER_WITHIN], known)) for name, rows in xlsx.read(path).items()}
-    tables = {name: (rows, start) for name, (rows, (names, start)) in sheets.items() if names}
-    if not tables:
-        raise no_header(path)
-    if len(tables) > 1:
-        raise UserError(f"{path}: the sheets {', '.join(tables)} all hold data; save the one to use as its own file")
-    ((rows, start),) = tables.values()
-    return sheet_rows(path, enumerate(rows[start:], start + 1))
-
-
-def sheet_rows(path: Path, numbered: Iterator[tuple[int, Sequence[str]]]) -> Rows:
-    """A table of text from a header and the rows below it."""
-    header = list(next(numbered)[1])
-    names = [name.strip() for name in header]
-    while names and not names[-1]:  # or a value that spills over a separator would be cut off in silence
-        names.pop()
-    width, named = len(names), [plain(name) for name in names if name]
-    if twice := [name for name in named if named.count(name) > 1]:
-        raise UserError(f"{path}: the header has the column {twice[0]!r} twice; rename one")
-    numbers: list[int] = []
-    cells: list[str] = []
-    chunks = []
-    for number, row in numbered:
-        if not "".join(row).strip() or row == header:
-            continue
-        if len(row) != width:
-            if "".join(row[width:]).strip():
-                raise UserError(
-                    f"{path}, row {number}: {len(row)} values under {width} column names; "
-                    "put quotes around a value that holds the separator"
-                )
-            row = [*row, *[""] * width][:width]
-        numbers.append(number)
-        cells += row
-        if len(cells) > 2**18:
-            chunks.append(to_table(cells, names))
-            cells = []
-    return Rows(pa.concat_tables([*chunks, to_table(cells, names)]), np.array(numbers, np.int64))
-
-
-def to_table(cells: list[str], names: list[str]) -> pa.Table:
-    """A column without a name, such as the index that pandas writes, has no role."""
-    return pa.table({name: pa.array(cells[n :: len(names)], pa.large_string()) for n, name in enumerate(names) if name})
+        shards = json.loads((folder / "state.json").read_bytes())["_data_files"]
+        parts = [datasets.Dataset.from_file(str(folder / shard["filename"])) for shard in shards]
+        return from_dataset(datasets.concatenate_datasets(parts))
+    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
+        cause = first_line(error)
+        raise UserError(f"{folder}: can't read the saved dataset: {cause}; save it again") from None

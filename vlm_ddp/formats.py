@@ -21,7 +21,18 @@ Row = dict[str, Any]
 
 # A role, and the column names that have it, the likeliest first.
 ROLES = {
-    "image": ("image", "images", "imagepath", "filename", "imagefile", "imagename", "filepath", "file", "path", "imgname"),
+    "image": (
+        "image",
+        "images",
+        "imagepath",
+        "filename",
+        "imagefile",
+        "imagename",
+        "filepath",
+        "file",
+        "path",
+        "imgname",
+    ),
     "video": ("video", "videos", "videopath", "frames"),
     "question": ("question", "query", "prompt", "instruction"),
     "answer": ("answers", "answer", "completion", "response", "output"),

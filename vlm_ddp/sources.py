@@ -2,17 +2,15 @@
 
 import dataclasses
 import os
-import re
 from argparse import Namespace
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vlm_ddp import files, formats, hub
+from vlm_ddp import files, folders, formats, hub
 from vlm_ddp.errors import UserError
+from vlm_ddp.folders import SPLIT_NAMES
 from vlm_ddp.index import Examples, Source
-
-SPLIT_NAMES = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing"}
 
 
 @dataclass
@@ -74,40 +72,34 @@ def name_of(path: Path) -> str:
     return (path.resolve().parent if generic else path.resolve()).stem
 
 
-def split_files(path: Path) -> dict[str, list[Path]]:
+def split_files(path: Path, format_1: bool = False) -> dict[str, list[Path]]:
     """The data files of each split. Data that has no splits is under the key "all"."""
-    if path.is_file():
-        return {"all": [path]}
-    near = [*path.glob("*"), *path.glob("data/*"), *path.glob("*/metadata.*")]
-    tables = sorted({file for file in near if file.suffix.lower() in files.SUFFIXES and file.name[0] not in ".~"})
-    found = {}
-    for split, names in SPLIT_NAMES.items():
-        pattern = re.compile(rf"({names})([-_]\d+(-of-\d+.*)?)?", re.IGNORECASE)
-        if own := [f for f in tables if pattern.fullmatch(f.parent.name if f.stem == "metadata" else f.stem)]:
-            found[split] = own
-    if not found:
-        metadata = [file for file in tables if file.stem.lower() == "metadata"]
-        if not metadata and len(tables) != 1:
-            listed = ", ".join(file.name for file in tables[:5]) or "no data file"
-            raise UserError(f"{path} has no train, validation, test or metadata file (it has {listed}); pass one file")
-        found["all"] = metadata or tables
-    for own in found.values():
-        if len({file.suffix.lower() for file in own}) > 1:
-            raise UserError(f"{path} holds one split in several formats ({own[0].name}, {own[-1].name}); pass one file")
-    return found
+    return {"all": [path]} if path.is_file() else folders.splits(path, format_1)
 
 
 def from_files(paths: list[Path], options: Options) -> Examples:
-    return indexed(file_sources(paths, options), options)
+    sources = file_sources(paths, options)
+    if isinstance(paths, folders.Chosen):
+        sources[0].rows.notes += paths.notes
+    return indexed(sources, options)
 
 
 def file_sources(paths: list[Path], options: Options) -> list[Source]:
+    first = paths[0]
+    if first.is_dir():
+        rows = files.read_saved(first) if folders.is_saved(first) else folders.read_captions(first)
+        return [Source(str(first), rows, options.reading(first))]
+    if first.suffix.lower() == ".parquet":  # as one table: an image's questions may span shards
+        name = str(first) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+        rows = files.read_parquet(paths, options.format_1)
+        return [Source(name, rows, options.reading(first.parent))]
     given = [*options.columns.values(), *options.fields]
-    if paths[0].suffix.lower() == ".parquet":  # as one table, since an image's questions may span shards
-        name = str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
-        return [Source(name, files.read_parquet(paths), options.reading(paths[0].parent))]
-    sheet = paths[0].suffix.lower() in files.SHEETS
-    return [Source(str(path), files.read(path, given), options.reading(path.parent, sheet)) for path in paths]
+    sheet = first.suffix.lower() in files.SHEETS
+    sources = []
+    for path in paths:
+        rows = files.read(path, given, options.format_1)
+        sources.append(Source(str(path), rows, options.reading(path.parent, sheet)))
+    return sources
 
 
 def hub_splits(repo: str, config: str | None) -> dict[str, str]:

@@ -1,97 +1,115 @@
-"""Read a workbook's cells as the text that Excel shows: it stores a typed 9.00 as 9 with a format."""
+"""Read a workbook's cells as the text that Excel shows. Only this file knows openpyxl."""
 
 import datetime
-import re
+import warnings
 import zipfile
-from decimal import ROUND_HALF_UP, Decimal
+import zlib
+from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import iterparse
 
 import openpyxl
+from openpyxl.utils import range_boundaries
+from openpyxl.utils.datetime import from_excel
 
+from vlm_ddp import cell_formats
 from vlm_ddp.errors import UserError, first_line
 
-LITERAL = r'"[^"]*"|\\.|\[[^\]]*\]|[_*].'
-# Excel shows its built-in short date by the reader's country, so the file doesn't say how it was typed.
-LOCAL_DATES = ("mm-dd-yy", "m/d/yy h:mm")
+ASIAN_DATES = {*range(27, 37), *range(50, 59), *range(71, 82)}  # built in, but unknown to openpyxl
+NO_RESULT = "its formula has no saved result; recalculate and save it in Excel or LibreOffice"
 
 
-def read(path: Path) -> dict[str, list[list[str]]]:
-    """The rows of each visible sheet."""
+@dataclass
+class Sheet:
+    """A fault is only recorded, since it doesn't matter in a title or in a sheet of notes."""
+
+    name: str
+    rows: list[list[str]] = field(default_factory=list)  # none if it is hidden
+    hidden: bool = False
+    faults: list[tuple[int, str]] = field(default_factory=list)  # (row number, message)
+    iso_dates: list[str] = field(default_factory=list)  # the cells, such as B4
+    merged: list[tuple[int, int, int, int]] = field(default_factory=list)  # from 1: x0, y0, x1, y1
+
+
+def read(path: Path, format_1: bool) -> list[Sheet]:
     try:
-        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    except (zipfile.BadZipFile, KeyError, ValueError) as error:
-        raise UserError(f"{path} is not an xlsx workbook: {first_line(error)}") from None
-    try:
-        sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        for sheet in sheets:
-            sheet.reset_dimensions()  # some programs state them wrongly, which would hide rows
-        return {sheet.title: [[shown(path, cell) for cell in row] for row in sheet.iter_rows()] for sheet in sheets}
-    finally:
-        book.close()
+        with warnings.catch_warnings(action="ignore"):  # of styles and drawings that it leaves out
+            book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+            with closing(book):
+                return [read_sheet(worksheet, format_1) for worksheet in book.worksheets]
+    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, SyntaxError) as error:
+        raise UserError(
+            f"{path} is not an xlsx workbook: {first_line(error)}; save it as one, with no password"
+        ) from None
 
 
-def shown(path: Path, cell: Any) -> str:
+def read_sheet(worksheet: Any, format_1: bool) -> Sheet:
+    sheet = Sheet(worksheet.title, hidden=worksheet.sheet_state != "visible")
+    if sheet.hidden:
+        return sheet
+    worksheet.reset_dimensions()  # some programs state them wrongly, which would hide rows
+    sheet.rows = [[shown(cell, sheet, format_1) for cell in row] for row in worksheet.iter_rows()]
+    if not format_1:
+        find_formulas_and_merges(worksheet, sheet)
+    return sheet
+
+
+def find_formulas_and_merges(worksheet: Any, sheet: Sheet) -> None:
+    """openpyxl's fast reader gives both as empty cells, so they are looked up in the XML."""
+    # XlsxWriter saves 0 for every formula, and asks Excel to calculate them on opening.
+    archive = worksheet.parent._archive
+    books = [name for name in archive.namelist() if name.endswith("workbook.xml")]
+    uncalculated = any(b'fullCalcOnLoad="1"' in archive.read(name) for name in books)
+    row = 0
+    with worksheet._get_source() as xml:
+        for _, element in iterparse(xml):
+            if element.tag.endswith("}mergeCell"):
+                sheet.merged.append(range_boundaries(element.get("ref")))
+            elif element.tag.endswith("}row"):
+                row = int(element.get("r", row + 1))
+                for cell in element.iterfind("*[{*}f]"):
+                    result = cell.findtext("{*}v")
+                    is_text = cell.get("t") in ("str", "inlineStr")  # which may well be empty
+                    if (not result and not is_text) or (uncalculated and result == "0"):
+                        sheet.faults.append((row, f"cell {cell.get('r')}: {NO_RESULT}"))
+                element.clear()
+
+
+def shown(cell: Any, sheet: Sheet, format_1: bool) -> str:
     value = cell.value
     if cell.data_type == "e":
-        raise UserError(f"{path}, cell {cell.coordinate}: its formula failed with {value}; fix or clear it")
-    if value is None or isinstance(value, str):
-        return value or ""
-    if isinstance(value, bool):
+        fault = f"its formula failed with {value}; fix or clear it"
+    elif value is None:
+        return ""
+    elif isinstance(value, str):
+        return value if format_1 else value.replace("_x000D_", "\r")  # as Excel escapes it
+    elif isinstance(value, bool):
         return str(value).upper()
-    form = cell.number_format
-    text = number(value, form) if isinstance(value, int | float) else date(value, form)
-    if text is None:
-        raise UserError(
-            f"{path}, cell {cell.coordinate}: the file doesn't say how {value} was typed (its format is {form!r}); "
-            "give the column a format such as d/m/yyyy or Text, or save the sheet as CSV"
+    else:
+        text = formatted(cell, sheet, format_1)
+        if text is not None:
+            return text
+        fault = (
+            f"the file doesn't say how {value} was typed (its format is {cell.number_format!r}); "
+            "give the column a format such as 0.00 or Text, or save the sheet as CSV"
         )
-    return text
+    sheet.faults.append((cell.row, f"cell {cell.coordinate}: {fault}"))
+    return str(value)
 
 
-def literal(piece: str) -> str:
-    if piece.startswith("["):
-        return piece[2:-1].partition("-")[0] if piece.startswith("[$") else ""  # a currency, else a colour
-    return piece[1:-1] if piece.startswith('"') else piece[1:] if piece.startswith("\\") else ""
-
-
-def number(value: float, form: str) -> str | None:
-    if form in ("General", "@"):
-        return f"{value:.15g}"
-    sections = form.split(";")
-    chosen = 1 if value < 0 and len(sections) > 1 else 2 if value == 0 and len(sections) > 2 else 0
-    pieces = re.findall(rf"{LITERAL}|[#0][#0,]*(?:\.[#0]+)?|.", sections[chosen])
-    digits = [piece for piece in pieces if piece[0] in "#0"]
-    if len(digits) != 1 or digits[0].endswith(",") or {"E", "e", "/", "?"} & set(pieces):
+def formatted(cell: Any, sheet: Sheet, format_1: bool) -> str | None:
+    value, form = cell.value, cell.number_format
+    if isinstance(value, datetime.timedelta):
         return None
-    whole, _, decimals = digits[0].partition(".")
-    amount = Decimal(f"{abs(value):.15g}") * (100 if "%" in pieces else 1)
-    amount = amount.quantize(Decimal(1).scaleb(-len(decimals)), ROUND_HALF_UP)
-    before, _, after = f"{amount:{',' if ',' in whole else ''}f}".partition(".")
-    after = after.rstrip("0").ljust(decimals.count("0"), "0")
-    figure = before.lstrip("0").zfill(whole.count("0")) + (f".{after}" if decimals else "")
-    text = "".join(figure if p in digits else literal(p) if len(p) > 1 else p for p in pieces)
-    return ("-" if value < 0 and chosen == 0 else "") + text.strip()
-
-
-def date(value: Any, form: str) -> str | None:
-    if form in LOCAL_DATES or "F800" in form or "x-sys" in form or isinstance(value, datetime.timedelta):
-        return None
-    if isinstance(value, datetime.time):
-        value = datetime.datetime.combine(datetime.date(1900, 1, 1), value)
-    pieces = re.findall(rf"{LITERAL}|AM/PM|y+|m+|d+|h+|s+|.", form.split(";")[0], re.IGNORECASE)
-    codes = [piece.lower() for piece in pieces]
-    hour = (value.hour % 12 or 12) if "am/pm" in codes else value.hour
-    numbers = {"d": value.day, "m": value.month, "h": hour, "s": value.second}
-    names = {"yy": "%y", "yyyy": "%Y", "mmm": "%b", "mmmm": "%B", "ddd": "%a", "dddd": "%A", "am/pm": "%p"}
-    text = ""
-    for n, (piece, code) in enumerate(zip(pieces, codes, strict=True)):
-        if code in names:
-            text += value.strftime(names[code])
-        elif code[0] in numbers:
-            around = "".join(codes[max(n - 2, 0) : n + 3])
-            minutes = code[0] == "m" and re.search(r"h\W*m|m\W*s", around)
-            text += str(value.minute if minutes else numbers[code[0]]).zfill(len(code))
-        else:
-            text += literal(piece) if len(piece) > 1 else piece
-    return text
+    if isinstance(value, int | float):
+        if format_1 and form in cell_formats.GENERAL:
+            return f"{value:.15g}"
+        if cell.style_array.numFmtId not in ASIAN_DATES or not 0 <= value < 2_958_466:  # year 9999
+            return cell_formats.number(value, form)
+        value = from_excel(value, cell.parent.parent.epoch)
+    elif format_1 or not cell_formats.depends_on_country(form):
+        return cell_formats.date(value, form, format_1)
+    sheet.iso_dates.append(cell.coordinate)
+    return cell_formats.iso_date(value)
