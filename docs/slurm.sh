@@ -6,11 +6,14 @@
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 output=${OUTPUT_DIR:-$PWD/model_checkpoints}
 name=docvqa-$SLURM_JOB_ID
-log=$(mktemp)
+log=$output/$name.last-attempt.log
+mkdir -p "$output"
 
 # On pre-emption Slurm sends SIGTERM, the ranks save, and Slurm requeues the job.
 # Before the time limit the run stops by itself, and the last line requeues it.
-srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node gpu --shutdown-timeout 300 \
+# Since Slurm 22.05, srun may not inherit --cpus-per-task, and would give each node one core.
+srun --cpus-per-task "$SLURM_CPUS_PER_TASK" \
+    torchrun --nnodes "$SLURM_NNODES" --nproc-per-node gpu --shutdown-timeout 300 \
     --rdzv-backend c10d --rdzv-endpoint "$head:29500" --rdzv-id "$SLURM_JOB_ID" \
     train_ddp.py --dataset docvqa --use-lora --output-dir "$output" --run-name "$name" \
     --exit-after-minutes 225 2>&1 | tee "$log"

@@ -8,8 +8,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from multiprocessing import connection, forkserver
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 if "VLM_DDP_TEST_OWNER" not in os.environ:  # processes that the tests start share this one's settings
     HOME = tempfile.mkdtemp(prefix="vlm-ddp-tests-")
@@ -20,6 +23,7 @@ if not os.environ.get("VLM_DDP_TEST_CUDA"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -86,7 +90,8 @@ def without(words, *flags):
 
 NO_DROPOUT = ("--dropout", 0, "--lora-dropout", 0)
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["support", "peft.tuners.lora.bnb", "transformers.models.auto.processing_auto"])
+WARM = ["train_ddp", "support", "pandas", "peft.tuners.lora.bnb", "transformers.models.auto.processing_auto"]
+FORKS.set_forkserver_preload(WARM)
 
 
 def as_torchrun_would(main, words, environment, log):
@@ -101,6 +106,10 @@ def as_torchrun_would(main, words, environment, log):
 
 def start(words, ranks, main=train_ddp.main, log=None):
     """Real processes, forked from one that has done the imports. Call this inside `launch.meeting_point`."""
+    # In Python 3.11 the server ignores our sys.path and skips what it can't import, so that
+    # every rank of every test would import it again.
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        forkserver.ensure_running()
     processes = []
     for rank in range(ranks):
         environment = dict(os.environ, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
@@ -110,12 +119,28 @@ def start(words, ranks, main=train_ddp.main, log=None):
 
 
 def finish(processes, timeout=120):
-    for process in processes:
-        process.join(timeout)
+    """The exit statuses, with None for a process that hung. A busy machine may take any time, so
+    hanging means `timeout` seconds without work, or that many seconds of work without an end."""
+    worked, last_progress = 0, time.monotonic()
+    while any(process.is_alive() for process in processes):
+        connection.wait([process.sentinel for process in processes if process.is_alive()], timeout=1)
+        seconds = [cpu_seconds(process.pid) for process in processes]
+        if abs(sum(seconds) - worked) > 1:  # threads that only wait use a little too
+            worked, last_progress = sum(seconds), time.monotonic()
+        if time.monotonic() - last_progress > timeout or max(seconds) > timeout:
+            break
     statuses = [process.exitcode for process in processes]
     for process in processes:
         process.kill()
     return statuses
+
+
+def cpu_seconds(pid):
+    try:
+        times = psutil.Process(pid).cpu_times()
+    except psutil.NoSuchProcess:
+        return 0
+    return times.user + times.system
 
 
 def run(words, ranks=1, main=train_ddp.main, status=0, log=None):
@@ -127,7 +152,7 @@ def run(words, ranks=1, main=train_ddp.main, status=0, log=None):
     else:
         with launch.meeting_point():
             statuses = finish(start(words, ranks, main, log))
-    assert statuses[0] == status, statuses
+    assert statuses == [status] * ranks, statuses
 
 
 def train(model, dataset, output, *more, ranks=1, status=0):

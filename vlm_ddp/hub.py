@@ -1,22 +1,20 @@
 """Datasets on the Hugging Face Hub, or in a local copy of their repository, as memory-mapped tables."""
 
-import json
 from collections.abc import Callable, Sequence
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import xxhash
-from huggingface_hub import HfFileSystem, constants, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, RepoFile, constants, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.file_download import repo_folder_name
 
-from vlm_ddp import console, storage
+from vlm_ddp import console, revisions
 from vlm_ddp.console import log
 from vlm_ddp.errors import UserError, first_line
 from vlm_ddp.files import SUFFIXES, Rows
-
-
-def offline(repo: str) -> bool:
-    return bool(constants.HF_HUB_OFFLINE) and not Path(repo).exists()
+from vlm_ddp.revisions import pin as pin
+from vlm_ddp.revisions import pinned as pinned
 
 
 def downloads() -> list[Path]:
@@ -26,92 +24,179 @@ def downloads() -> list[Path]:
     return [Path(constants.HF_HUB_CACHE), Path(datasets.config.HF_DATASETS_CACHE)]
 
 
-def remembered(repo: str, question: Any, ask: Callable[[], Any]) -> Any:
-    """What the Hub said, kept so that the same command works under HF_HUB_OFFLINE."""
-    note = storage.cache_root() / "hub" / f"{xxhash.xxh3_64_hexdigest(repr((repo, question)).encode())}.json"
-    if offline(repo):
-        if not note.exists():
-            raise UserError(f"HF_HUB_OFFLINE is set, and {repo} has not been downloaded with these settings")
-        return json.loads(note.read_text())
-    try:
-        answer = ask()
-    except Exception as error:  # the clients raise their HTTP library's own errors too
-        raise UserError(f"can't load the dataset {repo}: {first_line(error.__cause__ or error)}") from None
-    storage.write_text(note, json.dumps(answer))
+def remembered(repo: str, question: Any, ask: Callable[[str | None], Any], usable: Callable[[Any], bool] = bool) -> Any:
+    """The answer for this command's commit: from a note if that is `usable`, or else `ask(commit)`."""
+    if Path(repo).exists():
+        try:
+            return ask(None)
+        except Exception as error:  # `datasets` has many kinds
+            raise UserError(f"can't load the dataset {repo}: {first_line(error.__cause__ or error)}") from None
+    commit = revisions.commit_for(repo, question)
+    answer = revisions.noted(repo, commit, question)
+    if answer is not None and usable(answer):
+        return answer
+    if commit is None and not constants.HF_HUB_OFFLINE:
+        raise UserError(f"the Hub failed, and the cache has only a part of {repo}; try again later")
+    answer = revisions.request(repo, lambda: ask(commit))
+    revisions.write_note(answer, repo, commit, question)
     return answer
 
 
+def all_exist(files: list[str] | None) -> bool:
+    """Users delete downloads to make room."""
+    return files is not None and all(Path(file).exists() for file in files)
+
+
 @cache
-def builder(repo: str, config: str | None) -> Any:
+def builder(repo: str, commit: str | None, config: str | None) -> Any:
     import datasets
 
-    return datasets.load_dataset_builder(repo, config)
+    source = datasets.load_dataset_builder(repo, config, revision=commit)
+    if source.config.data_files is None:  # after a failed request, `datasets` offers any cached commit
+        raise ConnectionError("the Hub did not list its files")
+    return source
+
+
+@cache
+def listing(repo: str, commit: str) -> dict[str, RepoFile]:
+    """The files of a commit, by the addresses that `datasets` gives them."""
+    entries = HfApi().list_repo_tree(repo, repo_type="dataset", revision=commit, recursive=True)
+    files = [entry for entry in entries if isinstance(entry, RepoFile)]
+    return {f"hf://datasets/{repo}@{commit}/{file.path}": file for file in files}
 
 
 def configs(repo: str) -> list[str]:
     import datasets
 
-    return remembered(repo, "configs", lambda: datasets.get_dataset_config_names(repo))
+    return remembered(repo, "configs", lambda commit: datasets.get_dataset_config_names(repo, revision=commit))
 
 
 def splits(repo: str, config: str | None) -> list[str]:
-    return remembered(repo, ("splits", config), lambda: list(map(str, builder(repo, config).config.data_files)))
+    def ask(commit: str | None) -> list[str]:
+        return [str(split) for split in builder(repo, commit, config).config.data_files]
+
+    return remembered(repo, ("splits", config), ask)
 
 
 def announce(repo: str, names: Sequence[str | None], split: str, max_rows: int | None) -> None:
-    """Say how large a download is before it starts."""
-    if Path(repo).exists() or offline(repo):
+    """Say how large a download is before it starts. `splits` has been asked before."""
+    commit = pinned().get(repo)
+    if not commit or constants.HF_HUB_OFFLINE:
         return
-    files, total = HfFileSystem(), 0
-    for config in names:
-        shards = builder(repo, config).config.data_files[split]
-        if builder(repo, config).name != "parquet":  # its rows may name any file of the repository
-            shards, max_rows = files.find(f"datasets/{repo}"), None
-        for url in shards[:1] if max_rows else shards:
-            place: Any = files.resolve_path(url)
-            if not try_to_load_from_cache(repo, place.path_in_repo, revision=place.revision, repo_type="dataset"):
-                total += files.size(url)
+    needed: dict[str, RepoFile] = {}
+    with suppress(Exception):  # if the Hub keeps failing, the download itself says so
+        for config in names:
+            if is_cached(repo, commit, config, split, max_rows):
+                continue
+            source, files = builder(repo, commit, config), listing(repo, commit)
+            if source.name == "parquet":
+                shards = source.config.data_files[split]
+                needed |= {url: files[url] for url in (shards[:1] if max_rows else shards)}
+            else:  # its rows may name any file of the repository
+                needed |= files
+                max_rows = None
+    total = sum(file.size for file in needed.values() if not is_downloaded(repo, file))
     if total:
         more = f", and more only if --max-rows {max_rows:,} needs it" if max_rows else " (--max-rows fetches less)"
         log.info(f"Downloading {console.size(total)} of {repo} [{split}]{more}. Unpacked, it takes as much again.")
 
 
+def is_cached(repo: str, commit: str, config: str | None, split: str, max_rows: int | None) -> bool:
+    for question in [("files", config, split), ("rows", config, split, max_rows)]:
+        files = revisions.noted(repo, commit, question)
+        if files and all_exist(files):
+            return True
+    return False
+
+
+def is_downloaded(repo: str, file: RepoFile) -> bool:
+    """The Hub's cache names a file after its content, so all commits share it."""
+    folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="dataset"))
+    return (folder / "blobs" / (file.lfs.sha256 if file.lfs else file.blob_id)).exists()
+
+
+def download(repo: str, name: str, what: str) -> Path:
+    """One archive of a repository whose rows have been read, from the same commit."""
+    if Path(repo).exists():
+        return Path(repo, name)
+    commit = pinned().get(repo)
+    cached = try_to_load_from_cache(repo, name, revision=commit, repo_type="dataset")
+    if isinstance(cached, str):
+        return Path(cached)
+
+    def fetch() -> str:
+        plan = hf_hub_download(repo, name, repo_type="dataset", revision=commit, dry_run=True)
+        if plan.will_download:
+            log.info(f"Downloading {console.size(plan.file_size or 0)} of {what}. Unpacked, they take as much again.")
+        return hf_hub_download(repo, name, repo_type="dataset", revision=commit)
+
+    return Path(revisions.request(repo, fetch))
+
+
 def text_files(repo: str, config: str | None, split: str) -> list[Path]:
     """For a repository of JSON or sheets, image folders included: download all of it, and list the split's files."""
 
-    def fetch() -> list[str]:
-        source = builder(repo, config)
+    def fetch(commit: str | None) -> list[str]:
+        source = builder(repo, commit, config)
         listed = [url for url in source.config.data_files[split] if Path(url).suffix.lower() in SUFFIXES]
-        if source.name == "parquet" or not listed or Path(repo).exists():
+        if source.name == "parquet" or not listed or commit is None:
             return []
-        folder = Path(snapshot_download(repo, repo_type="dataset"))
-        places: list[Any] = [HfFileSystem().resolve_path(url) for url in listed]
-        return [str(folder / place.path_in_repo) for place in places]
+        folder = Path(snapshot_download(repo, repo_type="dataset", revision=commit))
+        return [str(folder / url.partition(f"@{commit}/")[2]) for url in listed]
 
-    return list(map(Path, remembered(repo, ("files", config, split), fetch)))
+    files = remembered(repo, ("files", config, split), fetch, all_exist)
+    if files:
+        revisions.mark_downloaded(repo)
+    return [Path(file) for file in files]
+
+
+def converted(repo: str, commit: str | None, urls: list[str], settings: Any, convert: Callable[[], Any]) -> list[str]:
+    """The Arrow files made from `urls`. `datasets` keeps them by commit, and so would convert
+    everything again after any commit. We keep them by content."""
+    if commit is None:  # a local copy
+        return arrow_files(convert())
+    key = (repo, "converted", [content_id(repo, commit, url) for url in urls], settings)
+    files = revisions.read_note(*key)
+    if not all_exist(files):
+        files = arrow_files(convert())
+        revisions.write_note(files, *key)
+    return files
+
+
+def content_id(repo: str, commit: str, url: str) -> str:
+    file = listing(repo, commit).get(url)
+    if file is None:  # a member of an archive, for one: it is converted for each commit
+        return f"{commit} {url}"
+    return f"{file.blob_id} {file.path}"
+
+
+def arrow_files(dataset: Any) -> list[str]:
+    return [file["filename"] for file in dataset.cache_files]
 
 
 def read(repo: str, config: str | None, split: str, max_rows: int | None) -> Rows:
     """One split. Parquet comes shard by shard, so that a row limit fetches only what it needs."""
     import datasets
 
-    def fetch() -> list[str]:
-        source = builder(repo, config)
+    def fetch(commit: str | None) -> list[str]:
+        source = builder(repo, commit, config)
+        urls = source.config.data_files[split]
         if source.name != "parquet":
-            whole = datasets.load_dataset(repo, config, split=split)
-            return [file["filename"] for file in whole.cache_files]
+            settings = (config, split, repr(source.info.features))
+            load = partial(datasets.load_dataset, repo, config, split=split, revision=commit)
+            return converted(repo, commit, urls, settings, load)
         files, rows = [], 0
-        for shard in console.progress(source.config.data_files[split], desc=f"{repo} {config or ''}", unit="shard"):
-            part = datasets.Dataset.from_parquet(shard)
-            files += [file["filename"] for file in part.cache_files]
-            rows += len(part)
-            if max_rows and rows >= max_rows:
-                break
+        for url in console.progress(urls, desc=f"{repo} {config or ''}", unit="shard"):
+            shard = converted(repo, commit, [url], None, partial(datasets.Dataset.from_parquet, url))
+            files += shard
+            if max_rows:
+                rows += sum(len(datasets.Dataset.from_file(file)) for file in shard)
+                if rows >= max_rows:
+                    break
         return files
 
     datasets.disable_progress_bars()
-    files = remembered(repo, ("rows", config, split, max_rows), fetch)
-    if not all(Path(file).exists() for file in files):
-        raise UserError(f"HF_HUB_OFFLINE is set, and the download of {repo} has been deleted")
+    files = remembered(repo, ("rows", config, split, max_rows), fetch, all_exist)
+    revisions.mark_downloaded(repo)
     whole = datasets.concatenate_datasets([datasets.Dataset.from_file(file) for file in files])
     return Rows(whole.data)

@@ -2,14 +2,16 @@
 
 import multiprocessing
 import os
+import select
 import signal
+import stat
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 requested = threading.Event()
 
 
@@ -22,6 +24,7 @@ class Stop(Exception):
 
 @contextmanager
 def on_request() -> Iterator[None]:
+    """In this block, a signal or a closed pipe sets `requested`."""
     interrupts = 0
 
     def handle(number: int, _: FrameType | None) -> None:
@@ -32,13 +35,35 @@ def on_request() -> Iterator[None]:
         requested.set()
 
     requested.clear()
-    before = [signal.signal(number, handle) for number in SIGNALS]
+    done = threading.Event()
+    numbers = list(SIGNALS)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        numbers.remove(signal.SIGHUP)  # nohup: the run outlives its terminal, and a `tee` in it
+    else:
+        threading.Thread(target=watch_output, args=(done,), daemon=True).start()
+    before = {number: signal.signal(number, handle) for number in numbers}
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     try:
         yield
     finally:
-        for number, handler in zip(SIGNALS, before, strict=True):
+        done.set()
+        for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def watch_output(done: threading.Event) -> None:
+    """Request a stop when the reader of our output goes, as `head` does. A write would notice that
+    too, but the next one may be hours away."""
+    pipes = select.poll()
+    for descriptor in (1, 2):
+        with suppress(OSError):  # it was closed from the start
+            mode = os.fstat(descriptor).st_mode
+            if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+                pipes.register(descriptor, select.POLLERR | select.POLLHUP)
+    while not done.wait(0.2):
+        if pipes.poll(0):
+            requested.set()
+            return
 
 
 def follow_parent(worker: int | None = None) -> None:

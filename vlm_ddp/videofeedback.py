@@ -6,10 +6,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import constants, hf_hub_download
-
 from vlm_ddp import console, formats, hub, sources, storage
-from vlm_ddp.console import log
 from vlm_ddp.errors import UserError, first_line
 from vlm_ddp.example import Example
 from vlm_ddp.index import Examples, Source
@@ -36,7 +33,7 @@ def with_frames(parse: Any, row: formats.Row, reading: formats.Reading) -> list[
 
 def frames(repo: str, config: str, split: str) -> Path:
     """Unpacked once into the cache, as ID/FILE."""
-    archive = fetch(repo, f"{config}/frames_{config}_{split}.zip")
+    archive = hub.download(repo, f"{config}/frames_{config}_{split}.zip", "frames")
 
     def unpack(folder: Path) -> None:
         with zipfile.ZipFile(archive) as packed:
@@ -52,18 +49,3 @@ def frames(repo: str, config: str, split: str) -> Path:
         )
     except (OSError, zipfile.BadZipFile) as error:
         raise UserError(f"can't unpack {archive}: {first_line(error)}") from None
-
-
-def fetch(repo: str, name: str) -> Path:
-    if Path(repo).exists():
-        return Path(repo, name)
-    try:
-        if not constants.HF_HUB_OFFLINE:
-            plan = hf_hub_download(repo, name, repo_type="dataset", dry_run=True)
-            if plan.will_download:
-                log.info(
-                    f"Downloading {console.size(plan.file_size or 0)} of frames. Unpacked, they take as much again."
-                )
-        return Path(hf_hub_download(repo, name, repo_type="dataset"))
-    except Exception as error:  # the client raises its HTTP library's own errors too
-        raise UserError(f"can't download {name} of {repo}: {first_line(error)}") from None
