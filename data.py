@@ -6,7 +6,6 @@ group. The sampler keeps a group's questions together, so that the collator prep
 
 import dataclasses
 import itertools
-import os
 import random
 import re
 import sys
@@ -21,7 +20,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchvision.transforms import v2
 
-from vlm_ddp import checkpoints, demo, hub, mixture, packing, sources, splits, stopping, storage, weights
+from vlm_ddp import checkpoints, demo, hub, machine, mixture, packing, sources, splits, stopping, storage, weights
 from vlm_ddp.batch import Batch, Request, Share
 from vlm_ddp.console import log
 from vlm_ddp.errors import BadRow, UserError
@@ -438,7 +437,7 @@ class Collator(Dataset):
 def make_loader(collator: Collator, sampler: GroupedSampler, device: torch.device) -> DataLoader:
     workers = collator.args.num_workers
     if workers is None:  # on a CPU they would only take cores from the model
-        workers = min(4, (os.cpu_count() or 1) // torch.cuda.device_count()) if device.type == "cuda" else 0
+        workers = min(4, machine.usable_cores() // torch.cuda.device_count()) if device.type == "cuda" else 0
     return DataLoader(
         collator,
         sampler=sampler,

@@ -39,6 +39,7 @@ from vlm_ddp import (
     memory,
     non_finite,
     optimizing,
+    revisions,
     runs,
     sharding,
     sources,
@@ -116,6 +117,7 @@ def prepare(args: Namespace) -> Job:
     deadline = float("inf") if args.exit_after_minutes is None else time.time() + 60 * args.exit_after_minutes
     extras.check(args)
     checkpoint = runs.checkpoint_to_resume(args)
+    revisions.pin(checkpoints.read_state(checkpoint).get("revisions", {}) if checkpoint else {})
     known = runs.known_model(args, checkpoint)
     task, base, train_set, val_sets = load_data(args, checkpoint, resumes_alone=bool(known))
     sharding.check(base.config(), launch.world_size(args), args.tensor_parallel)
@@ -126,7 +128,7 @@ def prepare(args: Namespace) -> Job:
     run = runs.Run.plan(args, checkpoint, identity, train_set.epoch_size, task.remembered)
     if checkpoint:
         task.ledger.check_unchanged(train_set)
-    run.ledger = task.ledger
+    run.ledger, run.revisions = task.ledger, revisions.pinned()
     for examples in list(val_sets.values())[:1]:
         run.validation = f"{args.val_metrics}, {task.main_metric}, {examples.identity()}"
     stored = base.continued_in(checkpoint, args.use_lora) if checkpoint else base

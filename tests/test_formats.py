@@ -201,7 +201,7 @@ DAY = datetime.datetime(2018, 2, 1, 14, 5)
         (DAY, "d/m/yyyy", "1/2/2018"),
         (DAY, "dd-mmm-yy hh:mm", "01-Feb-18 14:05"),
         (DAY, "yyyy\\-mm\\-dd", "2018-02-01"),
-        (DAY, "mm-dd-yy", None),
+        (DAY, "mm-dd-yy", "2018-02-01 14:05"),
         ("#DIV/0!", "General", None),
     ],
 )

@@ -115,6 +115,7 @@ def save(state: dict[str, Tensor], config: peft.LoraConfig, base: weights.Stored
 def merge(net: Any, folder: Path) -> Any:
     """Fold the adapter in `folder` into the weights of `net`, which should be in float32."""
     config = read_config(folder)
+    weights.grow_vocabulary(net, saved_vocabulary(net, folder))  # while the embeddings are still tied
     head, embeddings = net.get_output_embeddings(), net.get_input_embeddings()
     touched = str([config.target_modules, config.modules_to_save])
     if head.weight is embeddings.weight and re.search("lm_head|embed_tokens|shared", touched):

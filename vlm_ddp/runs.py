@@ -125,6 +125,7 @@ class Run:
     total_steps: int
     world_size: int
     ledger: Ledger = field(default_factory=Ledger)
+    revisions: dict[str, str] = field(default_factory=dict)  # the commit of each Hub dataset
     validation: str = ""  # names the examples and the metric, so that only like scores are compared
 
     @property
@@ -178,6 +179,7 @@ class Run:
             "settings": flags.settings(self.args),
             "identity": self.identity,
             "validation": self.validation,
+            "revisions": self.revisions,
             "data_format": 1 if self.saved and self.saved.get("data_format", 1) == 1 else 2,
             "total_steps": self.total_steps,
             "world_size": self.world_size,
