@@ -381,7 +381,7 @@ def write_results(job: Job, scores: Scores) -> None:
             print(scores.describe(), file=sys.stderr)
         return
     fields = {name: report.means(lines) | {"count": len(lines)} for name, lines in report.by_field(table).items()}
-    metrics = scores.metrics() | scores.mishaps() | {"fields": fields}
+    metrics: dict[str, Any] = scores.metrics() | scores.mishaps() | {"fields": fields}
     metrics |= {name: None for name in ("anls", "exact_match") if name not in metrics}
     source = args.dataset or args.image or "prompts"
     with results.writing(job.output) as draft:

@@ -37,8 +37,8 @@ class ChatPrompter(Prompter):
 
     @cached_property
     def control(self) -> set[int]:
-        turns = [{"role": role, "content": [{"type": "text", "text": "x"}]} for role in ("user", "assistant")]
-        turns[0]["content"].insert(0, {"type": "image"})
+        text = {"type": "text", "text": "x"}
+        turns = [{"role": "user", "content": [{"type": "image"}, text]}, {"role": "assistant", "content": [text]}]
         frame = self.render(turns)
         with suppress(BadRow):  # not every template takes a system turn
             frame += self.render([turns[1] | {"role": "system"}, *turns])

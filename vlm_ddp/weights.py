@@ -109,7 +109,7 @@ def move_image_settings(processor: Any) -> None:
     From there it overrules the image processor's own in every call, and so it would our flags.
     """
     settings = getattr(getattr(processor, "tokenizer", None), "init_kwargs", {})
-    moved = set()
+    moved: set[str] = set()
     for name in ("image_processor", "video_processor"):
         part = getattr(processor, name, None)
         keys = settings.keys() & part.valid_kwargs.__annotations__.keys() if part else set()
