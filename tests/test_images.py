@@ -162,15 +162,16 @@ def test_only_a_very_large_image_is_reduced_and_it_looks_the_same(monkeypatch, k
     assert np.abs(np.asarray(small, int) - np.asarray(full.reduce(4))).mean() < 2
 
 
-def write_pdf(path, shades):
+def write_pages(path, shades):
     first, *more = [Image.new("L", (20, 20), shade) for shade in shades]
     first.save(path, save_all=True, append_images=more)
 
 
-def test_pages_share_their_document_and_a_replaced_file_is_seen_at_once(tmp_path):
-    path = tmp_path / "a.pdf"
+@pytest.mark.parametrize("name", ["a.pdf", "a.tif"])
+def test_pages_share_their_document_and_a_replaced_file_is_seen_at_once(tmp_path, name):
+    path = tmp_path / name
     for shade, wait in [(0, 0.1), (255, 0.1), (0, 0), (255, 0)]:
-        write_pdf(path, [128, shade])
+        write_pages(path, [128, shade])
         os.utime(path, (0, 0))
         time.sleep(wait)  # a file that has just been written is not remembered
         whole, first, second = (Picture(str(path), page=page) for page in (None, 1, 2))
@@ -178,6 +179,7 @@ def test_pages_share_their_document_and_a_replaced_file_is_seen_at_once(tmp_path
         assert whole.digest() == first.digest() == second.document() == expected != second.digest()
         assert Clip((whole,), encoded=True).document() == expected
         assert colours(second)[5] == pytest.approx([shade] * 3, abs=3)
+        assert colours(first)[5] == pytest.approx([128] * 3, abs=3)
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="counts bytes as Linux does")
