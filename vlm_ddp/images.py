@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 import pi_heif
@@ -105,7 +105,7 @@ class Picture:
             if is_pdf(stream):
                 with pdf.opened(self.data or Path(self.path), self.version()) as document:
                     return pdf.render(document, page_index(self.page, len(document)), rough)
-            image = open_page(stream, self)
+            image = open_page(stream, self.page)
             if rough:
                 return load(image, side=1)
             if side and image.width * image.height > LARGE_PIXELS:
@@ -165,27 +165,11 @@ def open_image(stream: BinaryIO) -> Image.Image:
     return Image.open(stream, formats=FORMATS)
 
 
-@lru_cache(2**10)
-def tiff_offsets(path: str, version: Hashable) -> list[int]:
-    """Where each page starts. Each points to the next, so finding one means walking them."""
-    with Picture(path).stream() as stream:
-        image: Any = open_image(stream)
-        offsets = []
-        for index in range(image.n_frames):
-            image.seek(index)
-            offsets.append(image.tag_v2.offset)
-    return offsets
-
-
-def open_page(stream: BinaryIO, picture: Picture) -> Image.Image:
+def open_page(stream: BinaryIO, page: int | None) -> Image.Image:
     """Reads the header, but no pixels yet."""
     start = stream.read(25)
     image = open_image(stream)
-    version = picture.version() if image.format == "TIFF" and picture.page else None
-    if version:  # Pillow has no public way to be told what it found before
-        offsets = tiff_offsets(picture.path, version)
-        vars(image).update(_frame_pos=list(offsets), _n_frames=len(offsets))
-    index = page_index(picture.page, frames(image))
+    index = page_index(page, frames(image))
     if image.format not in PHOTOS:  # they open at their main picture
         image.seek(index)
     if image.width * image.height > MAX_PIXELS:
