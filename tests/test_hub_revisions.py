@@ -86,6 +86,17 @@ def test_a_new_commit_costs_only_its_changed_shards_and_a_pinned_run_does_not_se
     assert read("moving", {"me/moving": "f" * 40}) == ([1, 2, 4], newer)  # a squashed history
 
 
+def test_a_new_card_does_not_convert_other_formats_again(server, read):
+    (server.root / "arrows").mkdir()
+    table = pa.table({"n": [7]})
+    with pa.ipc.new_stream(server.root / "arrows/train.arrow", table.schema) as file:
+        file.write_table(table)
+    assert read("arrows")[0] == [7]
+    before = conversions(server)
+    (server.root / "arrows/README.md").write_text("---\nlicense: mit\n---\n")
+    assert read("arrows")[0] == [7] and conversions(server) == before
+
+
 def test_a_commit_in_the_middle_of_a_command_is_not_read_and_one_429_is_survived(server, read):
     sheet = server.root / "sheet/train.csv"
     sheet.parent.mkdir()

@@ -81,7 +81,8 @@ def test_a_dropped_terminal_saves_and_no_temporary_file_holds_the_data(tiny, doc
     monkeypatch.setenv("TMPDIR", str(temporary))
     window, terminal = os.openpty()
     with endless_run(tiny, docs, tmp_path, os.ttyname(terminal), nproc=nproc) as processes:
-        assert not [file for file in temporary.rglob("*") if file.is_file()]  # what a SIGKILL would leave
+        left_by_a_sigkill = [file for file in temporary.rglob("*") if file.is_file()]
+        assert not left_by_a_sigkill
         os.close(terminal)
         os.close(window)
         signal_all(processes, signal.SIGHUP)

@@ -13,7 +13,7 @@ log = logging.getLogger("vlm_ddp")
 
 
 class SafeStream:
-    """stdout or stderr, whose terminal or pipe may go away. That must not keep a run from saving."""
+    """stdout or stderr, whose terminal or pipe may go away. A run must still be able to save."""
 
     def __init__(self, stream: Any, fallback: "SafeStream | None" = None) -> None:
         self.stream = stream

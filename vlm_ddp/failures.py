@@ -10,8 +10,9 @@ import torch.distributed as dist
 from vlm_ddp.errors import EXIT_FAILED, UserError, first_line
 
 OUT_OF_MEMORY = (
-    "These flags need less memory, and a run may resume with them: a smaller --batch-size, --eval-batch-size, "
-    "--pack-tokens or --image-size, --activation-checkpointing, --parallel fsdp. A new run may use LoRA or --qlora."
+    "These flags need less memory, and a run may resume with them: a smaller --batch-size, "
+    "--eval-batch-size, --pack-tokens or --image-size, --activation-checkpointing, "
+    "--parallel fsdp. A new run may use LoRA or --qlora."
 )
 NO_CONNECTION = (
     "If they are all running, set GLOO_SOCKET_IFNAME on each machine to the network interface that "
@@ -23,22 +24,28 @@ def explain(error: Exception, who: str) -> tuple[int, str]:
     """(exit status, a message with the cause on its first line)."""
     if isinstance(error, UserError):
         return error.status, f"error: {error}"
-    text = str(error)
+    return EXIT_FAILED, f"error: {who}{describe(error)}"
+
+
+def describe(error: Exception) -> str:
+    text, reason = str(error), first_line(error)
+    code = getattr(error, "errno", None)
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
-        return EXIT_FAILED, f"error: {who}out of memory. {OUT_OF_MEMORY}\n{first_line(error)}"
-    if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in text:
-        return EXIT_FAILED, f"error: {who}the disk is full. Earlier checkpoints are whole: free some space and resume."
-    if "gloo/transport" in text or "Gloo connectFullMesh" in text or isinstance(error, dist.DistError):
+        return f"out of memory. {OUT_OF_MEMORY}\n{reason}"
+    if code == errno.ENOSPC or "No space left" in text:
+        return "the disk is full. Earlier checkpoints are whole: free some space and resume."
+    if "gloo/transport" in text or "Gloo connect" in text or isinstance(error, dist.DistError):
         if not dist.is_initialized():
-            return EXIT_FAILED, f"error: {who}can't reach the other ranks. {NO_CONNECTION}\n{first_line(error)}"
+            return f"can't reach the other ranks. {NO_CONNECTION}\n{reason}"
         advice = "The same command, with the run's --run-name, resumes."
-        return EXIT_FAILED, f"error: {who}lost contact with the other ranks. {advice}\n{first_line(error)}"
+        return f"lost contact with the other ranks. {advice}\n{reason}"
     details = "".join(traceback.format_exception(error))
-    cut_short = isinstance(error, EOFError | OSError) and getattr(error, "errno", None) != errno.EMFILE
+    cut_short = isinstance(error, EOFError | OSError) and code != errno.EMFILE
     if cut_short and ("in rebuild_storage_fd" in details or "in _try_get_data" in details):
-        # A worker hands over its tensors through a socket. If it dies just then, the loader hasn't noticed yet.
-        return EXIT_FAILED, f"error: {who}a DataLoader worker died. If memory ran out, lower --num-workers."
-    return EXIT_FAILED, f"error: {who}{type(error).__name__}: {first_line(error)}\n\n{details}"
+        # A worker hands over its tensors through a socket. If it dies just then, the loader
+        # hasn't noticed yet.
+        return "a DataLoader worker died. If memory ran out, lower --num-workers."
+    return f"{type(error).__name__}: {reason}\n\n{details}"
 
 
 def explain_kill(rank: int, number: int) -> tuple[int, str]:

@@ -1,4 +1,4 @@
-"""Datasets on the Hugging Face Hub, or in a local copy of their repository, as memory-mapped tables."""
+"""Hugging Face Hub datasets, or local copies of their repositories, as memory-mapped tables."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -6,12 +6,20 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, RepoFile, constants, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    DatasetCard,
+    HfApi,
+    RepoFile,
+    constants,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.file_download import repo_folder_name
 
 from vlm_ddp import console, revisions
 from vlm_ddp.console import log
-from vlm_ddp.errors import UserError, first_line
+from vlm_ddp.errors import UserError
 from vlm_ddp.files import SUFFIXES, Rows
 from vlm_ddp.revisions import pin as pin
 from vlm_ddp.revisions import pinned as pinned
@@ -25,12 +33,12 @@ def downloads() -> list[Path]:
 
 
 def remembered(repo: str, question: Any, ask: Callable[[str | None], Any], usable: Callable[[Any], bool] = bool) -> Any:
-    """The answer for this command's commit: from a note if that is `usable`, or else `ask(commit)`."""
+    """The answer for this command's commit: a note if it is `usable`, or else `ask(commit)`."""
     if Path(repo).exists():
         try:
             return ask(None)
         except Exception as error:  # `datasets` has many kinds
-            raise UserError(f"can't load the dataset {repo}: {first_line(error.__cause__ or error)}") from None
+            raise UserError(revisions.cannot_load(repo, error)) from None
     commit = revisions.commit_for(repo, question)
     answer = revisions.noted(repo, commit, question)
     if answer is not None and usable(answer):
@@ -52,7 +60,8 @@ def builder(repo: str, commit: str | None, config: str | None) -> Any:
     import datasets
 
     source = datasets.load_dataset_builder(repo, config, revision=commit)
-    if source.config.data_files is None:  # after a failed request, `datasets` offers any cached commit
+    # After a failed request, `datasets` offers whatever commit it has cached.
+    if source.config.data_files is None:
         raise ConnectionError("the Hub did not list its files")
     return source
 
@@ -97,8 +106,12 @@ def announce(repo: str, names: Sequence[str | None], split: str, max_rows: int |
                 max_rows = None
     total = sum(file.size for file in needed.values() if not is_downloaded(repo, file))
     if total:
-        more = f", and more only if --max-rows {max_rows:,} needs it" if max_rows else " (--max-rows fetches less)"
-        log.info(f"Downloading {console.size(total)} of {repo} [{split}]{more}. Unpacked, it takes as much again.")
+        message = f"Downloading {console.size(total)} of {repo} [{split}]"
+        if max_rows:
+            message += f", and more only if --max-rows {max_rows:,} needs it"
+        else:
+            message += " (--max-rows fetches less)"
+        log.info(f"{message}. Unpacked, it takes as much again.")
 
 
 def is_cached(repo: str, commit: str, config: str | None, split: str, max_rows: int | None) -> bool:
@@ -127,14 +140,15 @@ def download(repo: str, name: str, what: str) -> Path:
     def fetch() -> str:
         plan = hf_hub_download(repo, name, repo_type="dataset", revision=commit, dry_run=True)
         if plan.will_download:
-            log.info(f"Downloading {console.size(plan.file_size or 0)} of {what}. Unpacked, they take as much again.")
+            size = console.size(plan.file_size or 0)
+            log.info(f"Downloading {size} of {what}. Unpacked, they take as much again.")
         return hf_hub_download(repo, name, repo_type="dataset", revision=commit)
 
     return Path(revisions.request(repo, fetch))
 
 
 def text_files(repo: str, config: str | None, split: str) -> list[Path]:
-    """For a repository of JSON or sheets, image folders included: download all of it, and list the split's files."""
+    """Download all of a repository of JSON, sheets or image folders. Lists the split's files."""
 
     def fetch(commit: str | None) -> list[str]:
         source = builder(repo, commit, config)
@@ -170,6 +184,14 @@ def content_id(repo: str, commit: str, url: str) -> str:
     return f"{file.blob_id} {file.path}"
 
 
+def card_settings(repo: str, commit: str | None) -> Any:
+    """The part of README.md that can change how files are read, such as the columns' types."""
+    if commit is None or not any(file.path == "README.md" for file in listing(repo, commit).values()):
+        return [None, None]
+    card = DatasetCard.load(hf_hub_download(repo, "README.md", repo_type="dataset", revision=commit))
+    return [card.data.get("configs"), card.data.get("dataset_info")]
+
+
 def arrow_files(dataset: Any) -> list[str]:
     return [file["filename"] for file in dataset.cache_files]
 
@@ -182,7 +204,7 @@ def read(repo: str, config: str | None, split: str, max_rows: int | None) -> Row
         source = builder(repo, commit, config)
         urls = source.config.data_files[split]
         if source.name != "parquet":
-            settings = (config, split, repr(source.info.features))
+            settings = (config, split, card_settings(repo, commit))
             load = partial(datasets.load_dataset, repo, config, split=split, revision=commit)
             return converted(repo, commit, urls, settings, load)
         files, rows = [], 0

@@ -83,7 +83,7 @@ class Handover:
 @contextmanager
 def prepared(prepare: Callable[[Namespace], Any], args: Namespace) -> Iterator[Handover]:
     """Run `prepare` once on each machine, before the ranks meet, so that none times out waiting."""
-    gc.freeze()  # the libraries' millions of objects are here to stay; collections needn't visit them
+    gc.freeze()  # the libraries' millions of objects stay, so collections needn't visit them
     size = world_size(args)
     machine.check_slurm_cores(ranks_here(size))
     if under_torchrun():
@@ -96,7 +96,7 @@ def prepared(prepare: Callable[[Namespace], Any], args: Namespace) -> Iterator[H
             return
         file = stack.enter_context(handover.nameless_file(job))
         del job
-        # Ranks inherit the blocked signals, so one that comes while they start waits for their handler.
+        # Ranks inherit the blocked signals, so one that comes early waits for their handler.
         resource_tracker.ensure_running()
         signal.pthread_sigmask(signal.SIG_BLOCK, stopping.SIGNALS)
         stack.callback(signal.pthread_sigmask, signal.SIG_UNBLOCK, stopping.SIGNALS)
@@ -160,12 +160,12 @@ def as_rank(local_rank: int, work: Callable[[Place, Any], int], given: Handover)
         stopping.follow_parent()
         gc.freeze()
     console.setup(speaks=rank == 0)
-    with stopping.on_request():  # to the very end, or a late signal would kill a rank that has saved
+    with stopping.on_request():  # to the end, or a late signal would kill a rank that has saved
         try:
             place = take_place(local_rank, given.world_size)
             status = work(place, given.file.take() if given.file else given.job)
         except Exception as error:
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # the loader's handler would raise again in here
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or the loader's handler raises again
             status, message = explain(error, "" if alone else f"rank {rank}: ")
             if given.file:
                 # The first report stays. Those of the other ranks only say that this one is gone.

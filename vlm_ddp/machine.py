@@ -64,7 +64,7 @@ def check_slurm_cores(local_ranks: int) -> None:
     cores = usable_cores()
     if "SLURM_JOB_ID" in os.environ and cores < local_ranks:
         log.warning(
-            f"Slurm gives the {local_ranks} ranks of this node only {cores} of its cores, which is slow. "
+            f"Slurm gives this node's {local_ranks} ranks only {cores} of its cores. "
             "Pass --cpus-per-task to srun itself: it may not inherit that from sbatch."
         )
 
@@ -91,7 +91,7 @@ def outside_address(host: str) -> str | None:
 
 
 def interface_towards(address: str | None) -> str | None:
-    """The interface of the best route. The master has no address to aim at: it takes the default."""
+    """The interface of the best route. The master, which has no address, takes the default."""
     routes = read_routes()
     if address:
         matching = [name for network, name in routes if ip_address(address) in network]

@@ -23,7 +23,7 @@ in_use: dict[str, str | None] = {}  # those of this command. None: only release 
 
 
 def pin(revisions: dict[str, str]) -> None:
-    """Read these repositories at these commits, and any other at its newest. Call it before loading."""
+    """Before loading: read these repositories at these commits, and any other at its newest."""
     in_use.clear()
     pins.clear()
     pins.update(revisions)
@@ -96,17 +96,21 @@ def still_exists(repo: str, commit: str) -> bool:
 
 
 def mark_downloaded(repo: str) -> None:
-    """This command's commit now has data here, so it is the one to use when the Hub is out of reach."""
+    """This command's commit now has data here, so it can serve when the Hub is out of reach."""
     commit = in_use.get(repo)
     known = read_note(repo, "downloaded commits") or []
     if commit and commit not in known:
         write_note([commit, *known], repo, "downloaded commits")
 
 
+def cannot_load(repo: str, error: Exception) -> str:
+    return f"can't load the dataset {repo}: {first_line(error.__cause__ or error)}"
+
+
 def request(repo: str, ask: Callable[[], Any]) -> Any:
     """Ask the Hub, a second time if need be: it turns away single requests when it is busy."""
     if constants.HF_HUB_OFFLINE:
-        raise UserError(f"HF_HUB_OFFLINE is set, and the cache has no copy of {repo} with these settings")
+        raise UserError(f"HF_HUB_OFFLINE is set, and {repo} is not cached with these settings")
     try:
         return ask()
     except Exception:
@@ -114,7 +118,7 @@ def request(repo: str, ask: Callable[[], Any]) -> Any:
     try:
         return ask()
     except Exception as error:  # the clients raise their HTTP library's own errors too
-        message = f"can't load the dataset {repo}: {first_line(error.__cause__ or error)}"
+        message = cannot_load(repo, error)
         known = read_note(repo, "downloaded commits")
         if known and in_use.get(repo) not in known and repo not in pins:
             message += " With HF_HUB_OFFLINE=1, an earlier commit in the cache is used."
