@@ -127,7 +127,11 @@ class Splits:
             self.name, self.files = configs or "demo", sources.split_files(demo.folder(configs))
             self.own = list(self.files)
         elif (path := Path(dataset)).exists():
-            self.kind, self.name, self.files = "files", sources.name_of(path), sources.split_files(path)
+            self.kind, self.name, self.files = (
+                "files",
+                sources.name_of(path),
+                sources.split_files(path, options.format_1),
+            )
             self.own = list(self.files)
         elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.kind) and not sources.looks_local(self.kind):
             self.own = list(sources.hub_splits(self.kind, self.configs[0] if self.configs else None))

@@ -94,7 +94,7 @@ def test_a_link_cut_between_two_hosts_gives_a_clear_failure_and_then_an_exact_re
                     *("ip", "netns", "exec", names[host], sys.executable, "-m", "torch.distributed.run", "--nnodes=2"),
                     *(f"--node-rank={host}", "--master-addr=10.99.0.1", ROOT / "train_ddp.py", *words),
                 ],
-                env=os.environ | {"GLOO_SOCKET_IFNAME": "wire", "VLM_DDP_CACHE": str(tmp_path / f"cache{host}")},
+                env=os.environ | {"VLM_DDP_CACHE": str(tmp_path / f"cache{host}")},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,

@@ -15,6 +15,7 @@ from support import Parts, metrics, noise, read_rows, train, write_rows
 
 import data
 from vlm_ddp import files, flags, formats
+from vlm_ddp.columns import Reading
 from vlm_ddp.errors import BadRow, UserError
 from vlm_ddp.example import IMAGE
 from vlm_ddp.sources import Options
@@ -156,7 +157,7 @@ def test_a_sheet_saved_in_any_usual_way_keeps_its_text(
         ]
     )
     (path := tmp_path_factory.getbasetemp() / "any.csv").write_bytes((mark + sheet.getvalue()).encode())
-    assert [formats.parse(row, formats.Reading(sheet=True))[0].answers[0] for row in files.read(path)] == answers
+    assert [formats.parse(row, Reading(sheet=True))[0].answers[0] for row in files.read(path)] == answers
 
 
 @given(
@@ -281,9 +282,7 @@ def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch):
 
 def test_a_hub_row_cannot_name_a_file_of_the_user():
     with pytest.raises(BadRow, match="outside the download"):
-        formats.parse(
-            {"image": "../private.png", "question": "Q?"}, formats.Reading("/downloads", confined=("/downloads/",))
-        )
+        formats.parse({"image": "../private.png", "question": "Q?"}, Reading("/downloads", confined=("/downloads/",)))
 
 
 def test_one_message_lists_every_bad_row_and_skipping_is_counted(tiny, folder, capsys):

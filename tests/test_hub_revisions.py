@@ -17,12 +17,12 @@ from vlm_ddp import hub, revisions
 READER = """
 import json, sys
 from huggingface_hub import HfFileSystem
-from vlm_ddp import hub
+from vlm_ddp import revisions, hub
 from vlm_ddp.errors import UserError
 for line in sys.stdin:
     repo, pins = json.loads(line)
     hub.builder.cache_clear(), hub.listing.cache_clear(), HfFileSystem.clear_instance_cache()
-    hub.pin(pins)
+    revisions.pin(pins)
     try:
         hub.splits(repo, None)
         hub.announce(repo, [None], "train", None)
@@ -30,7 +30,7 @@ for line in sys.stdin:
         rows = sheets[0].read_text() if sheets else hub.read(repo, None, "train", None).table["n"].to_pylist()
     except UserError as error:
         rows = str(error)
-    print(json.dumps([rows, hub.pinned()]), flush=True)
+    print(json.dumps([rows, revisions.pinned()]), flush=True)
 """
 
 
@@ -116,4 +116,4 @@ def test_the_notes_of_release_0_1_0_serve_offline(empty_cache, monkeypatch):
     (empty_cache / "hub").mkdir(parents=True)
     (empty_cache / "hub/f940905df2a52b1b.json").write_text('["train", "dev"]')
     assert hub.splits("me/old", None) == ["train", "dev"]
-    assert hub.pinned() == {}
+    assert revisions.pinned() == {}

@@ -165,9 +165,9 @@ def test_too_few_cores_under_slurm_name_the_setting(monkeypatch):
     said = []
     monkeypatch.setattr(machine.log, "warning", said.append)
     monkeypatch.setenv("SLURM_JOB_ID", "1")
-    machine.check_slurm_cores(launch.usable_cores())
+    machine.check_slurm_cores(machine.usable_cores())
     assert not said
-    machine.check_slurm_cores(launch.usable_cores() + 1)
+    machine.check_slurm_cores(machine.usable_cores() + 1)
     assert "--cpus-per-task" in said[0]
 
 

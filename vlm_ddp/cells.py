@@ -2,9 +2,9 @@
 
 import base64
 import binascii
-import json
 import os
 import re
+from decimal import Decimal
 from typing import Any
 
 from vlm_ddp import video
@@ -12,6 +12,7 @@ from vlm_ddp.columns import Reading, plain
 from vlm_ddp.errors import BadRow
 from vlm_ddp.example import IMAGE, Media
 from vlm_ddp.images import Picture
+from vlm_ddp.json_rows import AS_TYPED, LAST_KEY_WINS
 from vlm_ddp.video import Clip
 
 MAX_CHARACTERS = 1_000_000  # in one question or answer: far more than these models can read
@@ -38,6 +39,8 @@ def spaced_text(value: Any) -> str:
             raise BadRow(f"expected text, found {str(value)[:60]}")
         if isinstance(value, bool):
             return "true" if value else "false"
+        if isinstance(value, float) and "e" in repr(value):  # of a Parquet file: 0.00005, not 5e-05
+            return f"{Decimal(repr(value)):f}"
         value = "" if value is None else str(value)
     if len(value) > MAX_CHARACTERS:
         raise BadRow(f"a text has {len(value):,} characters, over the limit of {MAX_CHARACTERS:,}")
@@ -52,7 +55,7 @@ def truth(value: Any) -> bool | None:
     return words.get(str(value).strip().lower())
 
 
-def from_sheet(role: str, column: str, value: str) -> Any:
+def from_sheet(role: str, column: str, value: str, reading: Reading) -> Any:
     """A sheet has no lists, so they come as JSON. A single 'answer' is always text."""
     if not value.startswith("["):
         return value
@@ -60,7 +63,7 @@ def from_sheet(role: str, column: str, value: str) -> Any:
     listed = listed or plain(column) in ("answers", "captions")
     if listed or re.match(r'\[\s*\{\s*"(role|content)"', value):
         try:
-            return json.loads(value, parse_float=str, parse_int=str)
+            return (LAST_KEY_WINS if reading.format_1 else AS_TYPED).decode(value)
         except ValueError:
             if role not in ("image", "video"):  # a file's name may start with a bracket
                 raise BadRow(f'{column!r} starts like a list but is not JSON; write ["a", "b"]') from None

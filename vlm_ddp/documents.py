@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm_ddp import files, folders, formats, images, storage, video
+from vlm_ddp.columns import Reading, plain
 from vlm_ddp.errors import UserError
 from vlm_ddp.index import Examples, Source
 from vlm_ddp.notes import left_out, listed
@@ -34,7 +35,7 @@ def ask(path: Path, cells: dict[str, Any], parse: Any = None) -> Examples:
             pages = range(1, images.Picture(str(root / file)).pages() + 1)
             rows += [{"image": str(file), "page": page, **cells} for page in pages]
     notes = left_out(path, "file", "not named as an image, a PDF or a video", others)
-    reading = formats.Reading(os.path.abspath(root), parse=parse)
+    reading = Reading(os.path.abspath(root), parse=parse)
     source = Source(str(path), files.from_objects(rows, notes), reading)
     return Examples([source], source.index())
 
@@ -46,7 +47,7 @@ def write_sheet(path: Path, examples: Examples, table: list[dict[str, Any]]) -> 
     another question, as "Total" would, it has a row for each question instead.
     """
     questions = {line["question"] for line in table if not line.get("scores")}
-    distinct = len(set(map(formats.plain, questions))) == len(questions)
+    distinct = len(set(map(plain, questions))) == len(questions)
     as_columns = distinct and all(formats.field_question(asked) == asked for asked in questions)
     rows: dict[int, dict[str, str]] = {}
     for line in table:

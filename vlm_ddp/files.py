@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from vlm_ddp import json_rows, sheets
+from vlm_ddp.columns import KNOWN_COLUMNS, plain
 from vlm_ddp.errors import BadRow, UserError, first_line
-from vlm_ddp.formats import KNOWN_COLUMNS, plain
 
 MAX_ROW_BYTES = 64 * 2**20  # room for a few scans embedded as base64
 SHEETS = (".csv", ".tsv", ".xlsx")

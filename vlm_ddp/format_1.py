@@ -16,6 +16,8 @@ IMAGE_SUFFIXES = ("jpg", "jpeg", "png", "tif", "tiff", "webp", "pdf", "mp4", "mo
 
 
 def text(value: Any) -> str:
+    if isinstance(value, float):
+        return str(value)
     return cells.text(value.replace(IMAGE, "") if isinstance(value, str) else value)
 
 

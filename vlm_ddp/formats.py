@@ -71,7 +71,7 @@ def by_role(row: Any, reading: Reading) -> tuple[Row, tuple[Media, ...]]:
             continue
         filled = {name: row[name] for name in columns if row[name] is not None and row[name] != ""}
         if reading.sheet:
-            filled = {name: cells.from_sheet(role, name, value) for name, value in filled.items()}
+            filled = {name: cells.from_sheet(role, name, value, reading) for name, value in filled.items()}
         if len(filled) > 1 and not reading.format_1:
             check_agreement(role, filled, reading)
         if filled:

@@ -20,9 +20,7 @@ from huggingface_hub.file_download import repo_folder_name
 from vlm_ddp import console, revisions
 from vlm_ddp.console import log
 from vlm_ddp.errors import UserError
-from vlm_ddp.files import SUFFIXES, Rows
-from vlm_ddp.revisions import pin as pin
-from vlm_ddp.revisions import pinned as pinned
+from vlm_ddp.files import SUFFIXES, Rows, from_dataset
 
 
 def downloads() -> list[Path]:
@@ -196,7 +194,7 @@ def arrow_files(dataset: Any) -> list[str]:
     return [file["filename"] for file in dataset.cache_files]
 
 
-def read(repo: str, config: str | None, split: str, max_rows: int | None) -> Rows:
+def read(repo: str, config: str | None, split: str, max_rows: int | None, format_1: bool = False) -> Rows:
     """One split. Parquet comes shard by shard, so that a row limit fetches only what it needs."""
     import datasets
 
@@ -221,4 +219,4 @@ def read(repo: str, config: str | None, split: str, max_rows: int | None) -> Row
     files = remembered(repo, ("rows", config, split, max_rows), fetch, all_exist)
     revisions.mark_downloaded(repo)
     whole = datasets.concatenate_datasets([datasets.Dataset.from_file(file) for file in files])
-    return Rows(whole.data)
+    return from_dataset(whole, format_1)

@@ -8,8 +8,8 @@ from typing import Any, TextIO
 import numpy as np
 import pyarrow as pa
 
+from vlm_ddp.columns import plain
 from vlm_ddp.errors import BadRow, UserError
-from vlm_ddp.formats import plain
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -20,7 +20,6 @@ import torch.distributed as dist
 from vlm_ddp import console, cpu, handover, machine, stopping
 from vlm_ddp.errors import EXIT_FAILED, EXIT_STOPPED, UserError
 from vlm_ddp.failures import explain, explain_kill
-from vlm_ddp.machine import usable_cores as usable_cores
 
 FIRST_FAILURE = "vlm-ddp/first failure"  # a key in the store of the ranks that we spawn
 

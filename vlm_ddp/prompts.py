@@ -108,7 +108,7 @@ class Prompter(ABC):
             return images.squared(change(image) if change else image, self.image_fit, grey)
 
         if isinstance(media, Clip):
-            frames = media.sample(self.frames)
+            frames = media.sample(self.frames, self.largest_side)
             frames.images = [prepared(image) for image in frames.images]
             return self.clip(frames, key)
         return self.page(prepared(media.open(self.largest_side)), key)

@@ -221,6 +221,10 @@ class Run:
         dist.all_gather_object(seen, (self.folder / marker).exists())
         if first:
             (self.folder / marker).unlink()
+        identities: list[Any] = [None] * self.world_size
+        dist.all_gather_object(identities, self.identity)
+        if any(identity != self.identity for identity in identities):
+            raise UserError("the machines of this run have different weights or data; give all the same copy")
         if not all(seen):
             raise UserError(f"rank {seen.index(False)} can't see {self.folder}; --output-dir must be on a shared disk")
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vlm_ddp import images, video
+from vlm_ddp.columns import plain
 from vlm_ddp.errors import UserError
-from vlm_ddp.formats import plain
 from vlm_ddp.notes import left_out
 
 HEADER_WITHIN = 50  # rows

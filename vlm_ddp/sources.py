@@ -140,7 +140,7 @@ def from_hub(repo: str, configs: list[str | None], split: str, options: Options,
         if paths := hub.text_files(repo, config, split):  # `datasets` would read 007 as a number
             sources += file_sources(paths, options)
         else:
-            rows = hub.read(repo, config, split, options.max_rows)
+            rows = hub.read(repo, config, split, options.max_rows, options.format_1)
             name = f"{Path(repo).name}{f':{config}' if config else ''} [{split}]"
             sources.append(Source(name, rows, options.reading(hub.downloads()[0]), local=False, lenient=lenient))
     for source in sources:  # a stranger's rows must not be able to name the user's own pictures

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from vlm_ddp import console, formats, scripts_folder, storage
+from vlm_ddp import console, scripts_folder, storage
+from vlm_ddp.columns import Reading
 from vlm_ddp.errors import UserError, first_line
 from vlm_ddp.example import Example
 from vlm_ddp.index import ENTRY, Examples, Source
@@ -69,7 +70,7 @@ class TokenSource(Source):
     def __init__(self, name: str, rows: TokenFile | np.ndarray, text: int, tokenizer: VideoTokenizer | None) -> None:
         table = kept_summary(rows, text) if isinstance(rows, TokenFile) else summary(rows, text)
         checksum = xxhash.xxh3_64_hexdigest(table.tobytes())
-        super().__init__(name, rows, formats.Reading(), text_hash=checksum)  # type: ignore[arg-type]
+        super().__init__(name, rows, Reading(), text_hash=checksum)  # type: ignore[arg-type]
         self.tokenizer, self.clips, self.highest = tokenizer, table[:, 1], table[:, 2]
 
     def where(self, row: int) -> str:

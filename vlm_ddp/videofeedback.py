@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from vlm_ddp import console, formats, hub, sources, storage
+from vlm_ddp.columns import Reading
 from vlm_ddp.errors import UserError, first_line
 from vlm_ddp.example import Example
 from vlm_ddp.index import Examples, Source
@@ -25,7 +26,7 @@ def read(configs: list[str], split: str, options: sources.Options) -> Examples:
     return sources.indexed(found, options)
 
 
-def with_frames(parse: Any, row: formats.Row, reading: formats.Reading) -> list[Example]:
+def with_frames(parse: Any, row: formats.Row, reading: Reading) -> list[Example]:
     clip = [f"{row['id']}/{name}" for name in row["images"] or ()]
     scores = {name: value for name, value in row.items() if name in ASPECTS}
     return parse({"id": row["id"], "video": clip, "prompt": row["text prompt"], **scores}, reading)
