@@ -87,7 +87,7 @@ def splits(repo: str, config: str | None) -> list[str]:
 
 def announce(repo: str, names: Sequence[str | None], split: str, max_rows: int | None) -> None:
     """Say how large a download is before it starts. `splits` has been asked before."""
-    commit = pinned().get(repo)
+    commit = revisions.pinned().get(repo)
     if not commit or constants.HF_HUB_OFFLINE:
         return
     needed: dict[str, RepoFile] = {}
@@ -130,7 +130,7 @@ def download(repo: str, name: str, what: str) -> Path:
     """One archive of a repository whose rows have been read, from the same commit."""
     if Path(repo).exists():
         return Path(repo, name)
-    commit = pinned().get(repo)
+    commit = revisions.pinned().get(repo)
     cached = try_to_load_from_cache(repo, name, revision=commit, repo_type="dataset")
     if isinstance(cached, str):
         return Path(cached)
