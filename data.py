@@ -1,6 +1,6 @@
 """The datasets, the order of their examples, and how examples become batches.
 
-A dataset is an index over tables that stay on disk (vlm_ddp/index.py). Examples with the same images form a
+A dataset is an index over tables that stay on disk (vlm_ddp/dataset/index.py). Examples with the same images form a
 group. The sampler keeps a group's questions together, so that the collator prepares each image once.
 """
 
@@ -20,17 +20,27 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchvision.transforms import v2
 
-from vlm_ddp import checkpoints, demo, hub, machine, mixture, packing, sources, splits, stopping, storage, weights
-from vlm_ddp.batch import Batch, Request, Share
-from vlm_ddp.console import log
-from vlm_ddp.errors import BadRow, UserError
-from vlm_ddp.example import Example, Media
-from vlm_ddp.index import Examples
-from vlm_ddp.ledger import TRAIN, Ledger
-from vlm_ddp.prompts import Page, Prompter, Tokens
-from vlm_ddp.sources import Options
+from vlm_ddp.dataset import hub, mixture, sources, splits
+from vlm_ddp.dataset.example import Example, Media
+from vlm_ddp.dataset.index import Examples
+from vlm_ddp.dataset.ledger import TRAIN, Ledger
+from vlm_ddp.dataset.sources import Options
+from vlm_ddp.inputs import packing
+from vlm_ddp.inputs.micro_batch import MicroBatch, Request, Share
+from vlm_ddp.inputs.prompts import ImageInput, PromptEncoder, Tokens
+from vlm_ddp.nets import model_files
+from vlm_ddp.parallel import machine, stopping
+from vlm_ddp.run import checkpoints
+from vlm_ddp.synthetic import demo
+from vlm_ddp.util import storage
+from vlm_ddp.util.console import log
+from vlm_ddp.util.errors import BadRow, UserError
 
-DOCVQA, CAULDRON, DOCMATIX = "HuggingFaceM4/DocumentVQA", "HuggingFaceM4/the_cauldron", "HuggingFaceM4/Docmatix"
+DOCVQA, CAULDRON, DOCMATIX = (
+    "HuggingFaceM4/DocumentVQA",
+    "HuggingFaceM4/the_cauldron",
+    "HuggingFaceM4/Docmatix",
+)
 BROKEN_CONFIGS = ("clevr_math", "okvqa")  # their rows point at image files that don't exist
 HUB_RATIOS, DEFAULT_RATIOS = (95, 2.5, 2.5), (95, 5, 0)
 
@@ -73,14 +83,20 @@ class DocVQADataset(Examples):
 class TheCauldronDataset(Examples):
     """Fifty datasets in one layout, or the `configs` among them. Every question of a row is an example."""
 
-    def __init__(self, split: str = "train", configs: list[str] | None = None, options: Options | None = None) -> None:
+    def __init__(
+        self, split: str = "train", configs: list[str] | None = None, options: Options | None = None
+    ) -> None:
         options = options or Options()
         repo = options.repository(CAULDRON)
         names = configs or hub.configs(repo)
         if broken := [name for name in names if name in BROKEN_CONFIGS]:
             if configs:
-                raise UserError(f"the Cauldron's {broken[0]} points at image files that don't exist; leave it out")
-            log.info(f"Leaving out {len(broken)} configs whose images don't exist: {', '.join(broken)}.")
+                raise UserError(
+                    f"the Cauldron's {broken[0]} points at image files that don't exist; leave it out"
+                )
+            log.info(
+                f"Leaving out {len(broken)} configs whose images don't exist: {', '.join(broken)}."
+            )
         chosen = fixed_split(repo, [name for name in names if name not in broken], split, options)
         super().__init__(chosen.sources, chosen.index)
 
@@ -88,7 +104,9 @@ class TheCauldronDataset(Examples):
 class VQAInstructDataset(Examples):
     """Docmatix: generated questions about PDFs, a row for each. `zero-shot-exp` is a small config."""
 
-    def __init__(self, split: str = "train", configs: list[str] | None = None, options: Options | None = None) -> None:
+    def __init__(
+        self, split: str = "train", configs: list[str] | None = None, options: Options | None = None
+    ) -> None:
         options = options or Options()
         chosen = fixed_split(options.repository(DOCMATIX), configs or ["images"], split, options)
         super().__init__(chosen.sources, chosen.index)
@@ -104,7 +122,9 @@ def fixed_split(repo: str, configs: list[str], split: str, options: Options) -> 
     def assign(folder: Path) -> None:
         bounds = np.searchsorted(whole.index["source"], range(1, len(configs)))
         rows = np.split(whole.index["row"], bounds)
-        drawn = np.concatenate([splits.by_chance(own, ratios, name) for own, name in zip(rows, configs, strict=True)])
+        drawn = np.concatenate(
+            [splits.by_chance(own, ratios, name) for own, name in zip(rows, configs, strict=True)]
+        )
         np.save(folder / "split.npy", splits.keep_apart(whole, drawn, whole.groups))
 
     key = repr((configs, ratios, whole.fingerprint())).encode()
@@ -134,7 +154,9 @@ class Splits:
             )
             self.own = list(self.files)
         elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.kind) and not sources.looks_local(self.kind):
-            self.own = list(sources.hub_splits(self.kind, self.configs[0] if self.configs else None))
+            self.own = list(
+                sources.hub_splits(self.kind, self.configs[0] if self.configs else None)
+            )
         else:
             raise UserError(
                 f"the dataset {dataset} is not a file, a folder, a Hub id, or docvqa, cauldron, vqainstruct or demo"
@@ -156,9 +178,17 @@ class Splits:
         whole = "all" if "all" in self.own else "train"
         asked = self.options.split_ratios or self.options.split_by
         if asked and "validation" in self.own and self.kind not in ("cauldron", "vqainstruct"):
-            raise UserError(f"{self.name} has its own validation split; drop --split-ratios and --split-by")
-        if "test" in self.own and "validation" not in self.own and (self.options.split_ratios or DEFAULT_RATIOS)[2]:
-            raise UserError(f"{self.name} has its own test split; give --split-ratios two shares, such as 95,5")
+            raise UserError(
+                f"{self.name} has its own validation split; drop --split-ratios and --split-by"
+            )
+        if (
+            "test" in self.own
+            and "validation" not in self.own
+            and (self.options.split_ratios or DEFAULT_RATIOS)[2]
+        ):
+            raise UserError(
+                f"{self.name} has its own test split; give --split-ratios two shares, such as 95,5"
+            )
         divided = "validation" not in self.own and whole in self.own and (hold_out or asked)
         if divided and split in splits.NAMES and (split == "train" or split not in self.own):
             self.made = self.made or splits.make(self.read(whole), self.options, DEFAULT_RATIOS)
@@ -171,7 +201,8 @@ class Splits:
     def for_scoring(self, split: str | None = None) -> Examples:
         """The named split; else the validation split; else the only one there is."""
         return self.get(
-            split or ("validation" if len(self.own) > 1 else self.own[0]), hold_out=len(self.own) > 1 or bool(split)
+            split or ("validation" if len(self.own) > 1 else self.own[0]),
+            hold_out=len(self.own) > 1 or bool(split),
         )
 
 
@@ -191,7 +222,8 @@ def load(
     named = [(name, find(entry.dataset, entry.options)) for name, entry in plan.validation.items()]
     if args.val_dataset:
         pairs = [
-            text.split("=", 1) if "=" in text and not Path(text).exists() else ["", text] for text in args.val_dataset
+            text.split("=", 1) if "=" in text and not Path(text).exists() else ["", text]
+            for text in args.val_dataset
         ]
         named = [(name, find(source, unsplit)) for name, source in pairs]
     own = [find(entry.dataset, entry.options) for entry in plan.sources]
@@ -200,14 +232,20 @@ def load(
     train_set = plan.mix([source.get("train", hold_out) for source in own])
     if hold_out:
         sets = [(source.name, source.get("validation")) for source in own]
-        if {source.kind for source in own} & {"cauldron", "vqainstruct"} and "docvqa" not in dict(sets):
+        if {source.kind for source in own} & {"cauldron", "vqainstruct"} and "docvqa" not in dict(
+            sets
+        ):
             sets.append(("docvqa", DocVQADataset("validation", options)))
     else:
-        sets = [(name or source.name, source.for_scoring()) for name, source in named if args.validation]
+        sets = [
+            (name or source.name, source.for_scoring()) for name, source in named if args.validation
+        ]
     val_sets: dict[str, Examples] = {}
     for name, examples in sets:
         names = itertools.chain([name], (f"{name}{n}" for n in itertools.count(2)))
-        val_sets[next(re.sub(r"[^\w.-]", "_", free) for free in names if free not in val_sets)] = examples
+        val_sets[next(re.sub(r"[^\w.-]", "_", free) for free in names if free not in val_sets)] = (
+            examples
+        )
     return train_set, val_sets
 
 
@@ -216,7 +254,7 @@ def ledger_of(checkpoint: Path, dataset: str | None, find: Finder) -> Ledger | N
 
     Format 1 didn't store them. They are found again if its data is unchanged, there or at `dataset`.
     """
-    if weights.read_info(checkpoint).get("format") != 1:
+    if model_files.read_info(checkpoint).get("format") != 1:
         return Ledger.read(checkpoint)
     if not (checkpoint / checkpoints.STATE).exists():
         return None
@@ -236,17 +274,17 @@ def ledger_of(checkpoint: Path, dataset: str | None, find: Finder) -> Ledger | N
     return None
 
 
-def within_image_limit(examples: Examples, prompter: Prompter) -> Examples:
+def within_image_limit(examples: Examples, encoder: PromptEncoder) -> Examples:
     """The named Hub datasets run on any model as they are. In a user's own data such a row is a bad row."""
     index = examples.index
     lenient = np.array([source.lenient for source in examples.sources])[index["source"]]
     if not (lenient & (index["images"] > 1)).any():
         return examples
-    dropped = lenient & (index["images"] > prompter.max_images)
+    dropped = lenient & (index["images"] > encoder.max_images)
     if dropped.any():
         rows = len(np.unique(index["group"][dropped]))
         log.info(
-            f"Leaving out {rows:,} rows ({dropped.sum():,} questions) with more than {prompter.max_images} images."
+            f"Leaving out {rows:,} rows ({dropped.sum():,} questions) with more than {encoder.max_images} images."
         )
     return examples.select(~dropped)
 
@@ -264,7 +302,9 @@ class GroupedSampler(DistributedSampler):
         questions_per_image: int | None = None,
     ) -> None:  # fmt: skip
         """Without `questions_per_image` nothing is shuffled, and whole groups stay together: for validation."""
-        super().__init__(examples, num_replicas=ranks, rank=rank, shuffle=bool(questions_per_image), seed=seed)
+        super().__init__(
+            examples, num_replicas=ranks, rank=rank, shuffle=bool(questions_per_image), seed=seed
+        )
         self.examples, self.global_batch, self.batch_size = examples, global_batch, batch_size
         self.questions_per_image = questions_per_image
         self.epoch_size = examples.epoch_size
@@ -281,10 +321,14 @@ class GroupedSampler(DistributedSampler):
         groups = self.examples.groups
         if not self.questions_per_image:
             return np.argsort(groups, kind="stable")
-        chosen, keys = mixture.draw(self.examples, self.seed, epoch)  # every example once, unless it is a mixture
+        chosen, keys = mixture.draw(
+            self.examples, self.seed, epoch
+        )  # every example once, unless it is a mixture
         rng = np.random.default_rng([self.seed, epoch])
         shuffled = rng.permutation(len(chosen))
-        together = shuffled[np.argsort(keys[shuffled], kind="stable")]  # by image, shuffled within each
+        together = shuffled[
+            np.argsort(keys[shuffled], kind="stable")
+        ]  # by image, shuffled within each
         numbers = np.arange(len(together))
         starts = np.append(True, np.diff(keys[together]) != 0)
         within = numbers - np.maximum.accumulate(numbers * starts)
@@ -297,9 +341,13 @@ class GroupedSampler(DistributedSampler):
         last_seen = np.zeros(int(groups.max(initial=0)) + 1, np.int64)
         np.maximum.at(last_seen, groups[order], np.arange(len(order)))
         if steps_after := self.steps_left - len(self):
-            last_seen[groups[self.order(self.epoch + 1)[: min(steps_after, self.epoch_size) * self.global_batch]]] = (
-                len(order)
-            )
+            last_seen[
+                groups[
+                    self.order(self.epoch + 1)[
+                        : min(steps_after, self.epoch_size) * self.global_batch
+                    ]
+                ]
+            ] = len(order)
         for start in range(0, len(order), self.global_batch):
             cuts = start + self.cuts(order[start : start + self.global_batch])
             share = order[cuts[self.rank] : cuts[self.rank + 1]]
@@ -311,13 +359,20 @@ class GroupedSampler(DistributedSampler):
         if self.num_replicas == 1:
             return even
         entries = self.examples.index[batch]
-        text, image = 24 + entries["answer_bytes"] / 3, 256.0 * entries["images"]  # rough costs, in tokens
+        text, image = (
+            24 + entries["answer_bytes"] / 3,
+            256.0 * entries["images"],
+        )  # rough costs, in tokens
         new_image = np.append(True, np.diff(entries["group"]) != 0)
         work = np.append(0, np.cumsum(text + image * new_image))
-        balanced = np.abs(work - np.linspace(0, work[-1], self.num_replicas + 1)[:, None]).argmin(axis=1)
+        balanced = np.abs(work - np.linspace(0, work[-1], self.num_replicas + 1)[:, None]).argmin(
+            axis=1
+        )
 
         def slowest(cuts: np.ndarray) -> float:
-            again = np.append(image * ~new_image, 0)[cuts[:-1]]  # an image on two ranks is encoded twice
+            again = np.append(image * ~new_image, 0)[
+                cuts[:-1]
+            ]  # an image on two ranks is encoded twice
             passes = np.ceil(np.diff(cuts) / self.batch_size)
             return float((np.diff(work[cuts]) + again + 256 * passes).max())
 
@@ -333,21 +388,25 @@ class Collator(Dataset):
     """Turns a rank's share of a step into forward passes. This is the work that loader workers do."""
 
     examples: Examples
-    prompter: Prompter
+    encoder: PromptEncoder
     args: Namespace
     batch_size: int
-    needs_image: bool = False  # vision weights train, so every pass must give them a gradient, if only a zero
+    needs_image: bool = (
+        False  # vision weights train, so every pass must give them a gradient, if only a zero
+    )
     loss: bool = True
     generate: int = 0  # the most tokens of an answer, if the batches are to have prompts
     training: bool = False  # only then are images augmented
 
     def __getitem__(self, request: Request) -> Share:
-        share, pages = Share(request), dict[Media, Page]()
+        share, pages = Share(request), dict[Media, ImageInput]()
         members: list[Member] = []
         for number, again in zip(request.numbers.tolist(), request.again.tolist(), strict=True):
             try:
                 example = self.examples.example(number)
-                own = [self.page(picture, pages, again, request.epoch) for picture in example.images]
+                own = [
+                    self.page(picture, pages, again, request.epoch) for picture in example.images
+                ]
                 member = (number, *self.encode(example, own))
             except BadRow as error:
                 share.bad_rows.append(f"{self.examples.where(number)}: {error}")
@@ -367,7 +426,7 @@ class Collator(Dataset):
 
     def is_shortened(self, example: Example, member: Member) -> bool:
         _, inputs, prompts = member
-        lost_turns = self.loss and len(inputs) < self.prompter.sequences_for(example)
+        lost_turns = self.loss and len(inputs) < self.encoder.sequences_for(example)
         return lost_turns or any(sequence.cut for sequence in inputs + prompts)
 
     def counted(self, share: Share) -> Share:
@@ -377,77 +436,96 @@ class Collator(Dataset):
         share.targets = sum(map(self.targets, share.batches)) if self.loss else 0
         return share
 
-    def targets(self, batch: Batch) -> int:
+    def targets(self, batch: MicroBatch) -> int:
         """How many terms the batch's summed loss has."""
         return len(batch.inputs.targets) if batch.inputs else 0
 
     def one_pass(self) -> int:
         """About how many examples fit a pass. Validation asks for no more: workers hold whole shares as pixels."""
-        tokens = self.prompter.most_tokens(self.examples.has_clips)
+        tokens = self.encoder.most_tokens(self.examples.has_clips)
         images = max(1, min(self.args.pack_images, self.args.pack_tokens // tokens))
         return min(self.batch_size, images * len(self.examples) // len(self.examples.firsts()))
 
-    def page(self, picture: Media, pages: dict[Media, Page], again: bool, epoch: int = 0) -> Page:
+    def page(
+        self, picture: Media, pages: dict[Media, ImageInput], again: bool, epoch: int = 0
+    ) -> ImageInput:
         """Decode, augment and process an image, once for all its questions."""
         if picture not in pages:
             key = picture.digest()
 
             def augmented(image: Image.Image) -> Image.Image:
                 seed_generators(self.args.seed, epoch, key)  # a clip's frames all change alike
-                return augment(image, self.args, any(source.has_boxes for source in self.examples.sources))
+                return augment(
+                    image, self.args, any(source.has_boxes for source in self.examples.sources)
+                )
 
-            pages[picture] = self.prompter.open(picture, key, augmented if self.training else None)
-        if again and not (self.training and self.args.augment):  # or it will have other pixels next time
+            pages[picture] = self.encoder.open(picture, key, augmented if self.training else None)
+        if again and not (
+            self.training and self.args.augment
+        ):  # or it will have other pixels next time
             pages[picture].keep = True
         return pages[picture]
 
-    def encode(self, example: Example, pages: list[Page]) -> tuple[list[Tokens], list[Tokens]]:
+    def encode(
+        self, example: Example, pages: list[ImageInput]
+    ) -> tuple[list[Tokens], list[Tokens]]:
         if self.loss and not example.answers:
             raise BadRow("there is no answer")
         return (
-            self.prompter.encode(example, pages) if self.loss else [],
-            [self.prompter.prompt(example, pages, self.generate)] if self.generate else [],
+            self.encoder.encode(example, pages) if self.loss else [],
+            [self.encoder.prompt(example, pages, self.generate)] if self.generate else [],
         )
 
     def fits(self, members: list[Member]) -> bool:
         sequences = [sequence for _, inputs, prompts in members for sequence in inputs or prompts]
-        pages = packing.distinct_pages(sequences)
+        pages = packing.distinct_images(sequences)
         tokens = sum(len(sequence.ids) for sequence in sequences)
-        if not self.prompter.config.is_encoder_decoder:  # an image's tokens stand once in the row
+        if not self.encoder.config.is_encoder_decoder:  # an image's tokens stand once in the row
             tokens -= sum(len(page.tokens) for sequence in sequences for page in sequence.pages)
             tokens += sum(len(page.tokens) for page in pages)
         return (
-            len(members) <= self.batch_size and tokens <= self.args.pack_tokens and len(pages) <= self.args.pack_images
+            len(members) <= self.batch_size
+            and tokens <= self.args.pack_tokens
+            and len(pages) <= self.args.pack_images
         )
 
-    def padded(self, share: Share, passes: int) -> list[Batch]:
+    def padded(self, share: Share, passes: int) -> list[MicroBatch]:
         return share.batches + [self.batch([]) for _ in range(passes - len(share.batches))]
 
-    def batch(self, members: list[Member]) -> Batch:
+    def batch(self, members: list[Member]) -> MicroBatch:
         """With no members: a pass of weight zero, for a rank that must take part but has nothing to do."""
         nothing = [Tokens(np.zeros(2, np.int64), np.zeros(2, bool), [])]
         inputs = [sequence for _, sequences, _ in members for sequence in sequences] or nothing
         prompts = [sequence for _, _, sequences in members for sequence in sequences] or nothing
-        pages = packing.distinct_pages(inputs + prompts) or [self.prompter.blank_page] * self.needs_image
-        return Batch(
+        pages = (
+            packing.distinct_images(inputs + prompts)
+            or [self.encoder.blank_image] * self.needs_image
+        )
+        return MicroBatch(
             numbers=[number for number, _, _ in members],
             pages=pages,
-            inputs=packing.arrange(inputs, pages, self.prompter.config) if self.loss else None,
-            prompts=packing.arrange(prompts, pages, self.prompter.config) if self.generate else None,
-            room=[min(self.generate, self.prompter.room_after(prompt)) for prompt in prompts],
+            inputs=packing.arrange(inputs, pages, self.encoder.config) if self.loss else None,
+            prompts=packing.arrange(prompts, pages, self.encoder.config) if self.generate else None,
+            room=[min(self.generate, self.encoder.room_after(prompt)) for prompt in prompts],
         )
 
 
 def make_loader(collator: Collator, sampler: GroupedSampler, device: torch.device) -> DataLoader:
     workers = collator.args.num_workers
     if workers is None:  # on a CPU they would only take cores from the model
-        workers = min(4, machine.usable_cores() // torch.cuda.device_count()) if device.type == "cuda" else 0
+        workers = (
+            min(4, machine.usable_cores() // torch.cuda.device_count())
+            if device.type == "cuda"
+            else 0
+        )
     return DataLoader(
         collator,
         sampler=sampler,
         batch_size=None,  # the sampler yields whole shares
         num_workers=workers,
-        prefetch_factor=(1 if workers > 1 else 2) if workers else None,  # a share of tiled pages can be gigabytes
+        prefetch_factor=(1 if workers > 1 else 2)
+        if workers
+        else None,  # a share of tiled pages can be gigabytes
         pin_memory=device.type == "cuda",
         worker_init_fn=stopping.follow_parent,
         multiprocessing_context="fork" if workers and sys.platform == "linux" else None,

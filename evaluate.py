@@ -27,34 +27,22 @@ from tqdm import tqdm
 
 import data
 import models
-from vlm_ddp import (
-    check,
-    console,
-    documents,
-    flags,
-    interrupting,
-    launch,
-    mixture,
-    preview,
-    remembered,
-    report,
-    results,
-    sharding,
-    sources,
-    splits,
-    stopping,
-    storage,
-    weights,
-)
-from vlm_ddp.batch import Batch
-from vlm_ddp.console import log
-from vlm_ddp.errors import EXIT_STOPPED, UserError, one_line_errors
-from vlm_ddp.example import Example
-from vlm_ddp.index import Examples
-from vlm_ddp.ledger import Ledger
-from vlm_ddp.ranks import Ranks
-from vlm_ddp.report import Table
-from vlm_ddp.sampling import Sampling
+from vlm_ddp import flags
+from vlm_ddp.dataset import documents, mixture, sources, splits
+from vlm_ddp.dataset.example import Example
+from vlm_ddp.dataset.index import Examples
+from vlm_ddp.dataset.ledger import Ledger
+from vlm_ddp.inputs import check, remembered
+from vlm_ddp.inputs.micro_batch import MicroBatch
+from vlm_ddp.nets import model_files
+from vlm_ddp.nets.sampling import Sampling
+from vlm_ddp.parallel import launch, sharding, stopping
+from vlm_ddp.parallel.ranks import Ranks
+from vlm_ddp.scoring import interrupting, preview, report, results
+from vlm_ddp.scoring.report import Table
+from vlm_ddp.util import console, storage
+from vlm_ddp.util.console import log
+from vlm_ddp.util.errors import EXIT_STOPPED, UserError, one_line_errors
 
 
 def normalise(text: str) -> str:
@@ -63,7 +51,10 @@ def normalise(text: str) -> str:
 
 def anls(prediction: str, answers: Sequence[str]) -> float:
     """The DocVQA challenge's score: 1 - edit distance / longer length against the best answer, and 0 if under 0.5."""
-    best = max(Levenshtein.normalized_similarity(normalise(prediction), normalise(answer)) for answer in answers)
+    best = max(
+        Levenshtein.normalized_similarity(normalise(prediction), normalise(answer))
+        for answer in answers
+    )
     return best if best >= 0.5 else 0.0
 
 
@@ -71,7 +62,9 @@ def exact_match(prediction: str, answers: Sequence[str]) -> float:
     return float(normalise(prediction) in map(normalise, answers))
 
 
-Predicted = tuple[dict[str, torch.Tensor], Table]  # summed losses by name, and a line for each example
+Predicted = tuple[
+    dict[str, torch.Tensor], Table
+]  # summed losses by name, and a line for each example
 
 
 class Task:
@@ -80,12 +73,14 @@ class Task:
     This one is question answering. A file in tasks/ has a subclass named `Task`, which overrides what differs.
     """
 
-    remembered: tuple[str, ...] = ()  # those of its own flags that a checkpoint keeps, and a resume may not change
+    remembered: tuple[
+        str, ...
+    ] = ()  # those of its own flags that a checkpoint keeps, and a resume may not change
     try_out: tuple[str, ...] = ("--image", "PAGE.png", "--question", "What is the total?")
     main_metric = "anls"  # picks the best checkpoint; higher is better. Without it, the loss does
     family: models.Family | None = None  # by default the model's config decides
     collates = data.Collator
-    prompter: Any = None
+    encoder: Any = None
     processor: Any = None  # is saved with each checkpoint
 
     def __init__(self, args: Namespace) -> None:
@@ -100,79 +95,113 @@ class Task:
 
     def settings(self) -> dict[str, Any]:
         own = {name: getattr(self.args, name) for name in self.remembered}
-        settings = self.prompter.settings() if self.prompter else {}
+        settings = self.encoder.settings() if self.encoder else {}
         return settings | self.of_the_data | ({"task_flags": own} if own else {})
 
     def remember(self, train_set: Examples) -> None:
         """Work out what a checkpoint keeps of its training data."""
-        if self.prompter:
-            self.max_new_tokens = self.args.max_new_tokens or remembered.answer_limit(train_set, self.prompter)
+        if self.encoder:
+            self.max_new_tokens = self.args.max_new_tokens or remembered.answer_limit(
+                train_set, self.encoder
+            )
             usual = remembered.questions(train_set)
-            self.of_the_data = usual | self.prompter.for_the_card(usual["questions"], usual["system"])
-            self.of_the_data |= {"max_new_tokens": self.max_new_tokens, "vocabulary": self.prompter.vocabulary}
+            self.of_the_data = usual | self.encoder.for_the_card(
+                usual["questions"], usual["system"]
+            )
+            self.of_the_data |= {
+                "max_new_tokens": self.max_new_tokens,
+                "vocabulary": self.encoder.vocabulary,
+            }
 
     # Examples. All of this runs once per machine, before the ranks meet.
 
     def splits(self, dataset: str, options: sources.Options) -> data.Splits:
         return data.Splits(dataset, options)
 
-    def asked(self, stored: weights.Stored, questions: list[str]) -> Examples:
+    def asked(self, stored: model_files.ModelFiles, questions: list[str]) -> Examples:
         """What `evaluate.py` is given on its command line."""
         questions = questions or stored.info.get("questions", [])
         if not self.args.image:
             raise UserError("--question and --questions-file need --image")
         if not questions:
-            raise UserError(f"{self.args.model} has no questions of its own; pass --question or --questions-file")
-        cells = {"texts": [{"user": question} for question in questions], "system": stored.info.get("system")}
+            raise UserError(
+                f"{self.args.model} has no questions of its own; pass --question or --questions-file"
+            )
+        cells = {
+            "texts": [{"user": question} for question in questions],
+            "system": stored.info.get("system"),
+        }
         return documents.ask(Path(self.args.image), cells)
 
-    def base_model(self) -> weights.Stored:
-        return weights.locate(self.args.model)
+    def base_model(self) -> model_files.ModelFiles:
+        return model_files.locate(self.args.model)
 
-    def set_up(self, stored: weights.Stored, examples: Examples) -> None:
-        self.prompter = models.load_prompter(stored, self.args)
-        self.prompter.cuts_questions = any(source.reading.format_1 for source in examples.sources)
-        self.processor = self.prompter.processor
-        self.max_new_tokens = self.args.max_new_tokens or stored.info.get("max_new_tokens", self.max_new_tokens)
+    def set_up(self, stored: model_files.ModelFiles, examples: Examples) -> None:
+        self.encoder = models.load_encoder(stored, self.args)
+        self.encoder.cuts_questions = any(source.reading.format_1 for source in examples.sources)
+        self.processor = self.encoder.processor
+        self.max_new_tokens = self.args.max_new_tokens or stored.info.get(
+            "max_new_tokens", self.max_new_tokens
+        )
 
     def usable(self, examples: Examples) -> Examples:
-        return data.within_image_limit(examples, self.prompter)
+        return data.within_image_limit(examples, self.encoder)
 
     def check(self, sets: list[Examples], labelled: bool) -> None:
-        check.check(sets, self.prompter, self.args.skip_bad_rows, labelled)
+        check.check(sets, self.encoder, self.args.skip_bad_rows, labelled)
 
     def preview(self, path: Path, train_set: Examples, val_sets: dict[str, Examples]) -> None:
-        preview.write(path, train_set, val_sets, self.prompter)
+        preview.write(path, train_set, val_sets, self.encoder)
 
     # The model, its batches and its loss.
 
-    def load_model(self, stored: weights.Stored, ranks: Ranks, training: bool) -> models.VisionLanguageModel:
+    def load_model(
+        self, stored: model_files.ModelFiles, ranks: Ranks, training: bool
+    ) -> models.VisionLanguageModel:
         if not training:
-            return models.load_for_inference(stored, self.args, ranks.dtype, ranks.device, self.family)
-        vocabulary = self.prompter.vocabulary if self.prompter else 0
-        return models.load_for_training(stored, self.args, ranks.dtype, ranks.device, self.family, vocabulary)
+            return models.load_for_inference(
+                stored, self.args, ranks.dtype, ranks.device, self.family
+            )
+        vocabulary = self.encoder.vocabulary if self.encoder else 0
+        return models.load_for_training(
+            stored, self.args, ranks.dtype, ranks.device, self.family, vocabulary
+        )
 
     def collator(
-        self, examples: Examples, model: Any, batch_size: int, generate: bool = False, **wanted: bool
+        self,
+        examples: Examples,
+        model: Any,
+        batch_size: int,
+        generate: bool = False,
+        **wanted: bool,
     ) -> data.Collator:
         limit = self.max_new_tokens if generate else 0
         return self.collates(
-            examples, self.prompter, self.args, batch_size, model.needs_image, generate=limit, **wanted
+            examples,
+            self.encoder,
+            self.args,
+            batch_size,
+            model.needs_image,
+            generate=limit,
+            **wanted,
         )
 
-    def loss(self, model: Any, batch: Batch) -> torch.Tensor:
+    def loss(self, model: Any, batch: MicroBatch) -> torch.Tensor:
         """A sum. The collator counts its terms."""
         return model.answer_loss(batch)
 
     # Scores.
 
-    def predict(self, model: Any, batch: Batch, collator: data.Collator, ranks: Ranks) -> Predicted:
+    def predict(
+        self, model: Any, batch: MicroBatch, collator: data.Collator, ranks: Ranks
+    ) -> Predicted:
         """The loss if the collator is for that, and the lines if it is for generating."""
-        stop = self.prompter.stop
+        stop = self.encoder.stop
         sampling = Sampling(self.args.temperature or 0.0, self.args.top_p)
         loss, answers = model.answer(batch, stop, sampling, ranks.any if ranks.sharded else bool)
         return {} if loss is None else {"loss": loss}, [
-            judge(collator.examples.example(number), self.prompter.decode(ids)) | {"cut_off": ids[-1] not in stop}
+            judge(collator.examples.example(number), self.encoder.decode(ids))
+            | {"cut_off": ids[-1] not in stop}
             for number, ids in zip(batch.numbers, answers, strict=False)
         ]
 
@@ -188,8 +217,13 @@ class Task:
             return ["answers.csv"]
         if scores.measures:
             return []
-        entries = [{"questionId": line["questionId"], "answer": line["prediction"]} for line in scores.predictions]
-        storage.write_text(output / "submission.json", json.dumps(entries))  # what the DocVQA challenge takes
+        entries = [
+            {"questionId": line["questionId"], "answer": line["prediction"]}
+            for line in scores.predictions
+        ]
+        storage.write_text(
+            output / "submission.json", json.dumps(entries)
+        )  # what the DocVQA challenge takes
         return ["submission.json"]
 
 
@@ -220,8 +254,12 @@ class Scores:
     shortened: int = 0
     skipped: int = 0
     predictions: Table = dataclasses.field(default_factory=list)
-    measures: dict[str, float] = dataclasses.field(default_factory=dict)  # what the task makes of the predictions
-    held_out: dict[str, float] = dataclasses.field(default_factory=dict)  # the same without training images, if any
+    measures: dict[str, float] = dataclasses.field(
+        default_factory=dict
+    )  # what the task makes of the predictions
+    held_out: dict[str, float] = dataclasses.field(
+        default_factory=dict
+    )  # the same without training images, if any
     trained_on: int = 0  # examples whose images the model has trained on
 
     def metrics(self) -> dict[str, float]:
@@ -243,30 +281,48 @@ class Scores:
         return counts | {"trained_on": self.trained_on, "unlabelled": unlabelled}
 
     def describe(self) -> str:
-        parts = [f"{report.title(key)} {value:.3f}" for key, value in self.metrics().items() if key != "count"]
-        notes = {"cut_off": "answers cut off", "shortened": "prompts shortened", "skipped": "bad rows skipped"}
+        parts = [
+            f"{report.title(key)} {value:.3f}"
+            for key, value in self.metrics().items()
+            if key != "count"
+        ]
+        notes = {
+            "cut_off": "answers cut off",
+            "shortened": "prompts shortened",
+            "skipped": "bad rows skipped",
+        }
         notes |= {"trained_on": "on training images", "unlabelled": "without an answer to score by"}
-        parts += [f"{self.count:,} examples", *(f"{n:,} {notes[key]}" for key, n in self.mishaps().items() if n)]
+        parts += [
+            f"{self.count:,} examples",
+            *(f"{n:,} {notes[key]}" for key, n in self.mishaps().items() if n),
+        ]
         return ", ".join(parts)
 
 
 @torch.no_grad()
 def score(
-    task: Task, model: nn.Module, collator: data.Collator, ranks: Ranks, again: bool, bar: tqdm | None = None
+    task: Task,
+    model: nn.Module,
+    collator: data.Collator,
+    ranks: Ranks,
+    again: bool,
+    bar: tqdm | None = None,
 ) -> Scores:
     """All ranks call this, and all get the result. Each example is scored by exactly one of them.
 
     `again` says whether these images will be scored once more, and so are worth caching.
     """
     examples, size = collator.examples, collator.one_pass()
-    sampler = data.GroupedSampler(examples, size * ranks.data_ranks, size, ranks.data_ranks, ranks.data_rank)
+    sampler = data.GroupedSampler(
+        examples, size * ranks.data_ranks, size, ranks.data_ranks, ranks.data_rank
+    )
     if not again:
         sampler.set_epoch(0, steps_left=len(sampler))
     scores, predictions, sums = Scores(), [], dict[str, torch.Tensor]()
     was_training = model.training
     model.eval()
 
-    def predict(model: Any, batch: Batch) -> Predicted | None:
+    def predict(model: Any, batch: MicroBatch) -> Predicted | None:
         try:
             with interrupting.between_layers(model.towers(), ranks):
                 return task.predict(model, batch, collator, ranks)
@@ -288,7 +344,9 @@ def score(
                 losses, lines = predicted
                 sums |= {name: sums.get(name, 0) + loss.double() for name, loss in losses.items()}
                 for number, line in zip(batch.numbers, lines, strict=False):
-                    predictions.append(examples.example(number).as_line() | line | {"index": number})
+                    predictions.append(
+                        examples.example(number).as_line() | line | {"index": number}
+                    )
             if bar is not None:
                 bar.update(totals.questions)
         if ranks.any(stopping.requested.is_set()):  # the last batch may be unfinished
@@ -296,7 +354,9 @@ def score(
     finally:
         sharding.release(model)
         model.train(was_training)
-    for own_sums, lines in ranks.gather(({name: value.item() for name, value in sums.items()}, predictions)):
+    for own_sums, lines in ranks.gather(
+        ({name: value.item() for name, value in sums.items()}, predictions)
+    ):
         scores.sums.update(own_sums)
         scores.predictions += lines
     scores.predictions.sort(key=lambda line: line["index"])
@@ -304,14 +364,16 @@ def score(
     scores.trained_on = len(examples.trained_on)
     if scores.trained_on:
         seen = set(examples.trained_on.tolist())
-        scores.held_out = task.metrics([line for line in scores.predictions if line["index"] not in seen])
+        scores.held_out = task.metrics(
+            [line for line in scores.predictions if line["index"] not in seen]
+        )
     return scores
 
 
 @dataclasses.dataclass
 class Job:
     task: Task
-    stored: weights.Stored
+    stored: model_files.ModelFiles
     examples: Examples
     output: Path | None  # None if the answers are only printed
 
@@ -319,8 +381,10 @@ class Job:
 def prepare(args: Namespace) -> Job:
     if mixture.is_mixture(args.dataset or ""):
         raise UserError(f"{args.dataset} is a mixture; evaluate one of its datasets at a time")
-    stored = weights.locate(args.model)
-    task = find_task(stored.info.get("task"))(Namespace(**stored.info.get("task_flags", {}) | vars(args)))
+    stored = model_files.locate(args.model)
+    task = find_task(stored.info.get("task"))(
+        Namespace(**stored.info.get("task_flags", {}) | vars(args))
+    )
     ledger = data.ledger_of(stored.folder, args.dataset, task.splits) if args.dataset else None
     options = sources.Options.of(args, ledger=ledger or Ledger())
     if args.dataset:
@@ -353,13 +417,19 @@ def prepare(args: Namespace) -> Job:
 def evaluate(place: launch.Place, job: Job) -> int:
     task, args, examples = job.task, job.task.args, job.examples
     timeout = timedelta(minutes=args.timeout_minutes)
-    dist.init_process_group(place.backend, rank=place.rank, world_size=place.world_size, timeout=timeout)
+    dist.init_process_group(
+        place.backend, rank=place.rank, world_size=place.world_size, timeout=timeout
+    )
     ranks = Ranks(place, args)
     model = task.load_model(job.stored, ranks, training=False).place(place.device)
     if args.feature_cache and args.dataset:
-        model.use_cache(task.prompter, args.cache_gb, place.local_size)  # what training has cached is read
+        model.use_cache(
+            task.encoder, args.cache_gb, place.local_size
+        )  # what training has cached is read
     labelled = bool(examples.index["answer_bytes"].all())
-    collator = task.collator(examples, model, args.eval_batch_size, loss=labelled and args.loss, generate=True)
+    collator = task.collator(
+        examples, model, args.eval_batch_size, loss=labelled and args.loss, generate=True
+    )
     try:
         with console.progress(total=len(examples), unit="question", disable=not ranks.first) as bar:
             scores = score(task, model, collator, ranks, again=False, bar=bar)
@@ -376,16 +446,25 @@ def write_results(job: Job, scores: Scores) -> None:
     args, table = job.task.args, scores.predictions
     if job.output is None:
         for line in table:
-            print(line["prediction"] if len(table) == 1 else f"{line['question']} {line['prediction']}")
+            print(
+                line["prediction"]
+                if len(table) == 1
+                else f"{line['question']} {line['prediction']}"
+            )
         if any(scores.mishaps().values()):
             print(scores.describe(), file=sys.stderr)
         return
-    fields = {name: report.means(lines) | {"count": len(lines)} for name, lines in report.by_field(table).items()}
+    fields = {
+        name: report.means(lines) | {"count": len(lines)}
+        for name, lines in report.by_field(table).items()
+    }
     metrics: dict[str, Any] = scores.metrics() | scores.mishaps() | {"fields": fields}
     metrics |= {name: None for name in ("anls", "exact_match") if name not in metrics}
     source = args.dataset or args.image or "prompts"
     with results.writing(job.output) as draft:
-        storage.write_text(draft / "metrics.json", json.dumps(metrics, indent=1, ensure_ascii=False))
+        storage.write_text(
+            draft / "metrics.json", json.dumps(metrics, indent=1, ensure_ascii=False)
+        )
         report.save_predictions(draft / "predictions.jsonl", table)
         report.write_for_evaluation(draft / "report.html", args.model, source, job.examples, table)
         extras = job.task.write_extras(draft, job.examples, scores)
@@ -400,7 +479,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         with launch.prepared(prepare, args) as job:
             if not launch.spawns(args):
                 return launch.as_rank(0, evaluate, job)
-            return launch.watch(mp.spawn(launch.as_rank, (evaluate, job), job.world_size, join=False), job)
+            return launch.watch(
+                mp.spawn(launch.as_rank, (evaluate, job), job.world_size, join=False), job
+            )
 
 
 if __name__ == "__main__":

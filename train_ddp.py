@@ -28,48 +28,38 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import data
 import evaluate
 import models
-from vlm_ddp import (
-    check,
-    checkpoints,
-    console,
-    extras,
-    flags,
-    journal,
-    launch,
-    memory,
-    non_finite,
-    optimizing,
-    revisions,
-    runs,
-    sharding,
-    sources,
-    splits,
-    stopping,
-    trainable,
-    upload,
-    weights,
-)
-from vlm_ddp.batch import Batch, Share
-from vlm_ddp.console import log
-from vlm_ddp.errors import EXIT_STOPPED, UserError, one_line_errors
-from vlm_ddp.index import Examples
-from vlm_ddp.ledger import TRAIN, Ledger
-from vlm_ddp.progress import Losses, Meter
-from vlm_ddp.ranks import Ranks, Totals
+from vlm_ddp import flags
+from vlm_ddp.dataset import revisions, sources, splits
+from vlm_ddp.dataset.index import Examples
+from vlm_ddp.dataset.ledger import TRAIN, Ledger
+from vlm_ddp.inputs import check
+from vlm_ddp.inputs.micro_batch import MicroBatch, Share
+from vlm_ddp.nets import model_files, trainable
+from vlm_ddp.parallel import launch, layers, sharding, stopping
+from vlm_ddp.parallel.ranks import Ranks, Totals
+from vlm_ddp.run import checkpoints, folder, logger, non_finite, optimizers, upload
+from vlm_ddp.run.progress import Losses, Meter
+from vlm_ddp.util import console, extras
+from vlm_ddp.util.console import log
+from vlm_ddp.util.errors import EXIT_STOPPED, UserError, one_line_errors
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     with one_line_errors():
-        args = flags.parse_train(argv, __doc__, task=evaluate.find_task(flags.task_named(argv)))  # it may add flags
+        args = flags.parse_train(
+            argv, __doc__, task=evaluate.find_task(flags.task_named(argv))
+        )  # it may add flags
         console.setup(speaks=launch.is_first())
         if args.preview:
             task, _, train_set, val_sets = load_data(args)
             task.preview(Path(args.preview), train_set, val_sets)
             return 0
-        with runs.claimed(args), launch.prepared(prepare, args) as job:
+        with folder.claimed(args), launch.prepared(prepare, args) as job:
             if not launch.spawns(args):  # there is one rank, or torchrun has started them
                 return launch.as_rank(0, train, job)
-            processes = mp.spawn(launch.as_rank, args=(train, job), nprocs=job.world_size, join=False)
+            processes = mp.spawn(
+                launch.as_rank, args=(train, job), nprocs=job.world_size, join=False
+            )
             return launch.watch(processes, job)
 
 
@@ -77,10 +67,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 class Job:
     """What every rank is handed."""
 
-    run: runs.Run  # the flags, the folder, and how far training has come
-    task: evaluate.Task  # the examples, their batches, the loss and the scores; by default, question answering
-    stored: weights.Stored  # the weights to start from
-    base: weights.Stored  # the model that an adapter is for
+    run: folder.Run  # the flags, the folder, and how far training has come
+    task: (
+        evaluate.Task
+    )  # the examples, their batches, the loss and the scores; by default, question answering
+    stored: model_files.ModelFiles  # the weights to start from
+    base: model_files.ModelFiles  # the model that an adapter is for
     info: dict[str, Any]  # what a checkpoint remembers of its model and prompt
     train_set: Examples
     val_sets: dict[str, Examples]
@@ -89,20 +81,25 @@ class Job:
 
 def load_data(
     args: Namespace, checkpoint: Path | None = None, resumes_alone: bool = False
-) -> tuple[evaluate.Task, weights.Stored, Examples, dict[str, Examples]]:
+) -> tuple[evaluate.Task, model_files.ModelFiles, Examples, dict[str, Examples]]:
     """Index and check the data. This needs the model's processor, but not its weights."""
     task = evaluate.find_task(args.task)(args)
     if checkpoint:
         task.ledger = Ledger.read(checkpoint)
     elif args.model and Path(args.model).is_dir():  # what it has trained on is never held out
-        earlier = data.ledger_of(weights.locate(args.model).folder, args.dataset, task.splits)
+        earlier = data.ledger_of(model_files.locate(args.model).folder, args.dataset, task.splits)
         task.ledger = earlier.trained_only() if earlier else Ledger()
-    options = sources.Options.of(args, format_1=runs.has_format_1_data(checkpoint), ledger=task.ledger)
+    options = sources.Options.of(
+        args, format_1=folder.has_format_1_data(checkpoint), ledger=task.ledger
+    )
     train_set, val_sets = data.load(args, task.splits, options)
-    stored = weights.locate(str(checkpoint)) if resumes_alone else task.base_model()
+    stored = model_files.locate(str(checkpoint)) if resumes_alone else task.base_model()
     task.set_up(stored, train_set)
     train_set = task.usable(train_set)
-    val_sets = {name: splits.subset(task.usable(own), args.max_val_item_count) for name, own in val_sets.items()}
+    val_sets = {
+        name: splits.subset(task.usable(own), args.max_val_item_count)
+        for name, own in val_sets.items()
+    }
     task.check([train_set, *val_sets.values()], labelled=True)
     check.check_sets(args.dataset, train_set, val_sets)
     task.remember(train_set)
@@ -114,18 +111,22 @@ def load_data(
 
 def prepare(args: Namespace) -> Job:
     """Once per machine, before the ranks meet: all that may take long, and all that may be refused."""
-    deadline = float("inf") if args.exit_after_minutes is None else time.time() + 60 * args.exit_after_minutes
+    deadline = (
+        float("inf")
+        if args.exit_after_minutes is None
+        else time.time() + 60 * args.exit_after_minutes
+    )
     extras.check(args)
-    checkpoint = runs.checkpoint_to_resume(args)
+    checkpoint = folder.checkpoint_to_resume(args)
     revisions.pin(checkpoints.read_state(checkpoint).get("revisions", {}) if checkpoint else {})
-    known = runs.known_model(args, checkpoint)
+    known = folder.known_model(args, checkpoint)
     task, base, train_set, val_sets = load_data(args, checkpoint, resumes_alone=bool(known))
     sharding.check(base.config(), launch.world_size(args), args.tensor_parallel)
     if args.push_to_hub and launch.is_first():
         args.push_to_hub = upload.check_access(args.push_to_hub, args.public)
     base.download()
     identity = {"model": known or f"weights {base.fingerprint()}", "dataset": train_set.identity()}
-    run = runs.Run.plan(args, checkpoint, identity, train_set.epoch_size, task.remembered)
+    run = folder.Run.plan(args, checkpoint, identity, train_set.epoch_size, task.remembered)
     if checkpoint:
         task.ledger.check_unchanged(train_set)
     run.ledger, run.revisions = task.ledger, revisions.pinned()
@@ -133,7 +134,14 @@ def prepare(args: Namespace) -> Job:
         run.validation = f"{args.val_metrics}, {task.main_metric}, {examples.identity()}"
     stored = base.continued_in(checkpoint, args.use_lora) if checkpoint else base
     return Job(
-        run, task, stored, base.root, runs.model_info(args, base, task.settings()), train_set, val_sets, deadline
+        run,
+        task,
+        stored,
+        base.root,
+        folder.model_info(args, base, task.settings()),
+        train_set,
+        val_sets,
+        deadline,
     )
 
 
@@ -147,7 +155,7 @@ class State:
     optimizer: torch.optim.Optimizer
     scheduler: torch.optim.lr_scheduler.LRScheduler
     scaler: torch.amp.GradScaler  # does nothing unless the precision is fp16
-    journal: journal.Journal
+    journal: logger.Journal
     losses: Losses
     meter: Meter = field(default_factory=Meter)
     last_saved: float = field(default_factory=time.time)
@@ -157,10 +165,14 @@ def train(place: launch.Place, job: Job) -> int:
     """The life of one rank. From here on every rank runs every line, unless it says `ranks.first`."""
     run, args = job.run, job.run.args
     timeout = timedelta(minutes=args.timeout_minutes)
-    dist.init_process_group(place.backend, rank=place.rank, world_size=place.world_size, timeout=timeout)
+    dist.init_process_group(
+        place.backend, rank=place.rank, world_size=place.world_size, timeout=timeout
+    )
     ranks = Ranks(place, args)
     if run.finished:
-        log.info(f"This run has finished its {run.progress.step} steps. More --epochs or --max-steps train it longer.")
+        log.info(
+            f"This run has finished its {run.progress.step} steps. More --epochs or --max-steps train it longer."
+        )
         return conclude(job, None) if ranks.first and run.folder.exists() else 0
     if args.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -172,7 +184,7 @@ def train(place: launch.Place, job: Job) -> int:
         raise UserError(f"--freeze {' '.join(args.freeze)} leaves nothing to train")
     parallel = parallelize(model, ranks, args)
     if args.feature_cache:
-        model.use_cache(job.task.prompter, args.cache_gb, place.local_size)
+        model.use_cache(job.task.encoder, args.cache_gb, place.local_size)
 
     run.start()
     if ranks.first:
@@ -180,17 +192,30 @@ def train(place: launch.Place, job: Job) -> int:
     console.setup(speaks=ranks.first, file=run.folder / "train.log")
     log.info(f"Run {args.run_name}: {args.model or job.info['trained_from']} on {ranks}.")
     log.info(f"Parameters that train: {trainable.summary(model.net, model.parts)}.")
-    log.info(f"Data: {job.train_set.describe()}, in {run.total_steps:,} steps of {run.progress.global_batch}.")
+    log.info(
+        f"Data: {job.train_set.describe()}, in {run.total_steps:,} steps of {run.progress.global_batch}."
+    )
     run.announce()
 
     optimizer, scheduler, scaler = make_optimizer(model, ranks, run)
     losses = Losses(run.progress, overflows_expected=scaler.is_enabled())
-    state = State(ranks, model, parallel, optimizer, scheduler, scaler, journal.Journal(run, ranks.first), losses)
+    state = State(
+        ranks,
+        model,
+        parallel,
+        optimizer,
+        scheduler,
+        scaler,
+        logger.Journal(run, ranks.first),
+        losses,
+    )
     stop = None
     try:
         try:
             loop(job, state)
-        except stopping.Stop as request:  # a signal, the deadline or a bad row: all ranks get here at the same step
+        except (
+            stopping.Stop
+        ) as request:  # a signal, the deadline or a bad row: all ranks get here at the same step
             stop = request
             save(job, state)
     except non_finite.NotFinite as error:
@@ -198,7 +223,7 @@ def train(place: launch.Place, job: Job) -> int:
         bad = non_finite.culprits(error, model, job.task.loss, collator, ranks)
         raise non_finite.refuse(error, [job.train_set.where(number) for number in bad]) from None
     finally:
-        figures = state.meter.summary() | optimizing.gigabytes_held(model, optimizer, ranks.device)
+        figures = state.meter.summary() | optimizers.gigabytes_held(model, optimizer, ranks.device)
         state.journal.close()
         if model.cache:
             model.cache.close()
@@ -207,16 +232,16 @@ def train(place: launch.Place, job: Job) -> int:
     if not ranks.first:
         return EXIT_STOPPED if stop else 0
     if args.benchmark:
-        journal.report_benchmark(run.folder, figures_by_rank)
+        logger.report_benchmark(run.folder, figures_by_rank)
     return conclude(job, stop)
 
 
 def parallelize(model: models.VisionLanguageModel, ranks: Ranks, args: Namespace) -> Any:
     """Move the model to its device, and wrap it so that backward passes average the gradients over the ranks."""
     if args.activation_checkpointing:
-        memory.checkpoint_activations(model)
+        layers.checkpoint_activations(model)
     if args.compile:
-        for layer in memory.layers(model):
+        for layer in layers.find(model):
             layer.compile(dynamic=True)
     if ranks.sharded:
         return sharding.shard(model, ranks, args.parallel)
@@ -232,16 +257,20 @@ def parallelize(model: models.VisionLanguageModel, ranks: Ranks, args: Namespace
 
 
 def make_optimizer(
-    model: models.VisionLanguageModel, ranks: Ranks, run: runs.Run
+    model: models.VisionLanguageModel, ranks: Ranks, run: folder.Run
 ) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler]:
     args, first_step = run.args, run.progress.step
-    groups = optimizing.parameter_groups(model, args)
-    adamw = {"lr": args.lr, "betas": tuple(args.betas), "eps": optimizing.EPSILON, "fused": True}
-    zero = args.parallel == "zero" and not ranks.sharded  # the state of sharded weights is sharded anyway
-    optimizer = optimizing.zero_optimizer(groups, adamw) if zero else torch.optim.AdamW(groups, **adamw)
+    groups = optimizers.parameter_groups(model, args)
+    adamw = {"lr": args.lr, "betas": tuple(args.betas), "eps": optimizers.EPSILON, "fused": True}
+    zero = (
+        args.parallel == "zero" and not ranks.sharded
+    )  # the state of sharded weights is sharded anyway
+    optimizer = (
+        optimizers.zero_optimizer(groups, adamw) if zero else torch.optim.AdamW(groups, **adamw)
+    )
     # The schedule is a function of the step, so it has no state to restore.
     scheduler = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda steps: optimizing.lr_factor(first_step + steps, run.total_steps, args)
+        optimizer, lambda steps: optimizers.lr_factor(first_step + steps, run.total_steps, args)
     )
     scaler = torch.amp.GradScaler(ranks.device.type, enabled=ranks.dtype == torch.float16)
     if run.checkpoint:
@@ -276,8 +305,12 @@ def loop(job: Job, state: State) -> None:
         for share in meter.timed(loader):
             now = time.time()
             # One small exchange adds up the step's targets, and carries any rank's wish to stop or to save.
-            totals = ranks.agree(share, stop=now > job.deadline, save=now > state.last_saved + 60 * args.save_minutes)
-            summed_loss, norm = train_step(job, state, collator.padded(share, totals.passes), totals.targets)
+            totals = ranks.agree(
+                share, stop=now > job.deadline, save=now > state.last_saved + 60 * args.save_minutes
+            )
+            summed_loss, norm = train_step(
+                job, state, collator.padded(share, totals.passes), totals.targets
+            )
             if args.skip_bad_rows and not state.losses.is_sound(summed_loss.item(), norm.item()):
                 summed_loss, norm, totals = step_without_culprits(job, state, collator, share)
             state.scheduler.step()
@@ -288,13 +321,19 @@ def loop(job: Job, state: State) -> None:
 
             step = progress.step
             if job.run.validates or step % args.log_steps == 0:
-                progress.row = {"step": step, **state.losses.read(), **progress.metrics(sampler.epoch_size)}
-                progress.row["lr"] = args.lr * optimizing.lr_factor(step - 1, total_steps, args)
+                progress.row = {
+                    "step": step,
+                    **state.losses.read(),
+                    **progress.metrics(sampler.epoch_size),
+                }
+                progress.row["lr"] = args.lr * optimizers.lr_factor(step - 1, total_steps, args)
                 progress.row["samples_per_second"] = meter.recent_rate()
                 if args.log_gradients:
-                    progress.row |= optimizing.gradient_statistics(state.optimizer)
+                    progress.row |= optimizers.gradient_statistics(state.optimizer)
                 validate_and_log(job, state)
-            if not job.run.at_milestone and (totals.save or (args.save_steps and step % args.save_steps == 0)):
+            if not job.run.at_milestone and (
+                totals.save or (args.save_steps and step % args.save_steps == 0)
+            ):
                 save(job, state)
 
 
@@ -306,17 +345,25 @@ def step_without_culprits(
     bad = non_finite.culprits(error, state.model, job.task.loss, collator, state.ranks)
     rows = [job.train_set.where(number) for number in bad]
     log.info(f"Skipping {'; '.join(rows)}: the loss or its gradient is not finite.")
-    share = collator[share.request.only([n for n in share.request.numbers.tolist() if n not in bad])]
+    share = collator[
+        share.request.only([n for n in share.request.numbers.tolist() if n not in bad])
+    ]
     totals = state.ranks.agree(share)
     totals.bad_rows += rows
     return *train_step(job, state, collator.padded(share, totals.passes), totals.targets), totals
 
 
-def train_step(job: Job, state: State, batches: list[Batch], targets: int) -> tuple[torch.Tensor, torch.Tensor]:
+def train_step(
+    job: Job, state: State, batches: list[MicroBatch], targets: int
+) -> tuple[torch.Tensor, torch.Tensor]:
     """One update. Returns the loss summed over all ranks and the gradient norm, without waiting for the GPU."""
     args, ranks, optimizer, scaler = job.run.args, state.ranks, state.optimizer, state.scaler
     # Dropout depends on the seed, the step and the rank alone, so a resume has no random state to restore.
-    torch.manual_seed(np.random.SeedSequence([args.seed, job.run.progress.step, ranks.data_rank]).generate_state(1)[0])
+    torch.manual_seed(
+        np.random.SeedSequence([args.seed, job.run.progress.step, ranks.data_rank]).generate_state(
+            1
+        )[0]
+    )
 
     optimizer.zero_grad()
     summed_loss = torch.zeros((), device=ranks.device)
@@ -332,8 +379,8 @@ def train_step(job: Job, state: State, batches: list[Batch], targets: int) -> tu
     dist.all_reduce(summed_loss)
 
     scaler.unscale_(optimizer)
-    norm = optimizing.clip_gradients(optimizer, args.max_grad_norm)
-    optimizing.skip_unless_finite(optimizer, summed_loss + norm)
+    norm = optimizers.clip_gradients(optimizer, args.max_grad_norm)
+    optimizers.skip_unless_finite(optimizer, summed_loss + norm)
     optimizer.step()
     scaler.update()
     return summed_loss / ranks.tensor_parallel, norm
@@ -347,15 +394,21 @@ def validate_and_log(job: Job, state: State) -> None:
     with state.meter.paused():
         for name, examples in job.val_sets.items() if job.run.validates else ():
             state.journal.validating(name)
-            collator = job.task.collator(examples, model, args.eval_batch_size, generate=args.val_metrics == "all")
+            collator = job.task.collator(
+                examples, model, args.eval_batch_size, generate=args.val_metrics == "all"
+            )
             again = progress.step < job.run.total_steps
             scores[name] = evaluate.score(job.task, model, collator, state.ranks, again)
-            progress.scores |= {f"{name}_val_{key}": value for key, value in scores[name].metrics().items()}
+            progress.scores |= {
+                f"{name}_val_{key}": value for key, value in scores[name].metrics().items()
+            }
         for first_set in list(scores.values())[:1]:
             progress.merit = first_set.merit(job.task.main_metric)
         state.journal.write(progress.row | progress.scores, scores)
     progress.row = None
-    if job.run.at_milestone or (scores and state.ranks.any(state.ranks.first and job.run.is_best())):
+    if job.run.at_milestone or (
+        scores and state.ranks.any(state.ranks.first and job.run.is_best())
+    ):
         save(job, state)
 
 
@@ -365,15 +418,19 @@ def save(job: Job, state: State) -> None:
     if run.progress.step:
         with state.meter.paused():
             run.progress.scaler = state.scaler.state_dict()
-            checkpoints.save(run, state.model, state.optimizer, job.task.processor, job.info, job.base)
+            checkpoints.save(
+                run, state.model, state.optimizer, job.task.processor, job.info, job.base
+            )
             if state.ranks.first:
-                checkpoints.prune(run.folder, run.args.keep_checkpoints, full_model=not run.args.use_lora)
+                checkpoints.prune(
+                    run.folder, run.args.keep_checkpoints, full_model=not run.args.use_lora
+                )
     state.last_saved = time.time()
 
 
 def conclude(job: Job, stop: stopping.Stop | None) -> int:
     """The report, the closing words and the exit status."""
-    return journal.conclude(job.run, job.train_set, job.val_sets, stop, job.task.try_out)
+    return logger.conclude(job.run, job.train_set, job.val_sets, stop, job.task.try_out)
 
 
 if __name__ == "__main__":

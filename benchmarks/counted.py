@@ -16,7 +16,9 @@ import data
 import models
 import train_ddp
 from benchmarks.workloads import SMOLVLM
-from vlm_ddp import console, flags, launch, memory
+from vlm_ddp import flags
+from vlm_ddp.parallel import launch, layers
+from vlm_ddp.util import console
 
 
 def rate(work: Callable[[], Any], device: torch.device) -> float:
@@ -33,12 +35,14 @@ def rate(work: Callable[[], Any], device: torch.device) -> float:
 
 
 def utilisation(dataset: str) -> None:
-    args = flags.parse_train(["--dataset", dataset, "--model", SMOLVLM, "--use-lora", "--image-size", "512"])
+    args = flags.parse_train(
+        ["--dataset", dataset, "--model", SMOLVLM, "--use-lora", "--image-size", "512"]
+    )
     task, stored, examples, _ = train_ddp.load_data(args)
     device = launch.take_place(0, 1).device
     stored.download()
     model = models.load_for_training(stored, args, torch.bfloat16, device).place(device)
-    (batch,) = data.Collator(examples, task.prompter, args, 8)[
+    (batch,) = data.Collator(examples, task.encoder, args, 8)[
         next(iter(data.GroupedSampler(examples, 8, 8, 1, 0, 0, 4)))
     ].batches
     square, seen = torch.randn(2048, 2048, device=device).bfloat16(), batch.to(device)
@@ -72,9 +76,15 @@ def geometries() -> dict[str, Geometry]:
         },
         text_config={"model_type": "bart", "d_model": 1024, "vocab_size": 51328, **halves},
     )
-    text = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28}
+    text = {
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 28,
+    }
     qwen = hf.Qwen2VLConfig(
-        text_config=text | {"num_key_value_heads": 4, "vocab_size": 152064}, vision_config={"hidden_size": 3584}
+        text_config=text | {"num_key_value_heads": 4, "vocab_size": 152064},
+        vision_config={"hidden_size": 3584},
     )
     return {
         "Florence-2-large": Geometry(florence, 577, [192**2, 96**2, *[48**2] * 9, 24**2]),
@@ -86,7 +96,12 @@ def costs(layer: torch.nn.Module) -> tuple[int, int, int, int]:
     """For one token: (weights multiplied, bytes kept for the backward pass, bytes of input, LoRA weights of rank 8)."""
     linear = [module for module in layer.modules() if isinstance(module, torch.nn.Linear)]
     widths = sum(module.in_features + module.out_features for module in linear)
-    return sum(module.weight.numel() for module in linear), 3 * widths, 4 * linear[0].in_features, 8 * widths
+    return (
+        sum(module.weight.numel() for module in linear),
+        3 * widths,
+        4 * linear[0].in_features,
+        8 * widths,
+    )
 
 
 def estimate(geometry: Geometry, options: str, gpus: int) -> tuple[float, float]:
@@ -95,24 +110,34 @@ def estimate(geometry: Geometry, options: str, gpus: int) -> tuple[float, float]
         net = hf.AutoModelForImageTextToText.from_config(geometry.config)
     model, lora = models.family(geometry.config)(net, torch.bfloat16), "lora" in options
     tokens = (
-        8 * (geometry.image_tokens + 32) if geometry.config.is_encoder_decoder else 2 * geometry.image_tokens + 8 * 32
+        8 * (geometry.image_tokens + 32)
+        if geometry.config.is_encoder_decoder
+        else 2 * geometry.image_tokens + 8 * 32
     )
     language = [
-        (layer, 8 * 32 if hasattr(layer, "encoder_attn") else tokens) for layer in memory.layers(model.part("language"))
+        (layer, 8 * 32 if hasattr(layer, "encoder_attn") else tokens)
+        for layer in layers.find(model.part("language"))
     ]
-    blocks = [layer for layer in memory.layers(model.part("vision")) if not hasattr(layer, "conv")]
+    blocks = [layer for layer in layers.find(model.part("vision")) if not hasattr(layer, "conv")]
     tower = [(layer, 2 * count) for layer, count in zip(blocks, geometry.tower_tokens, strict=True)]
     layers = [(costs(layer), count) for layer, count in language + ([] if lora else tower)]
     recompute = "checkpointing" in options
     kept = [cost[1] * count for cost, count in layers]
-    activations = max(kept) + sum(cost[2] * count for cost, count in layers) if recompute else sum(kept)
+    activations = (
+        max(kept) + sum(cost[2] * count for cost, count in layers) if recompute else sum(kept)
+    )
     flops = 2 * ((2 if lora else 3) + recompute) * sum(cost[0] * count for cost, count in layers)
 
-    total, seeing = net.num_parameters(), sum(parameter.numel() for parameter in model.part("vision").parameters())
+    total, seeing = (
+        net.num_parameters(),
+        sum(parameter.numel() for parameter in model.part("vision").parameters()),
+    )
     trained = sum(cost[3] for cost, _ in layers) if lora else total
     packed = sum(cost[0] for cost, _ in layers) if "qlora" in options else 0
     shards, zero = (gpus if name in options else 1 for name in ("fsdp", "zero"))
-    frozen = (2 * seeing + (2 * (total - seeing - packed) + 0.5625 * packed) / shards) if lora else 0
+    frozen = (
+        (2 * seeing + (2 * (total - seeing - packed) + 0.5625 * packed) / shards) if lora else 0
+    )
     # float32 weights, gradients and two moments; and the bf16 copy that autocast keeps, or that FSDP gathers
     working = (
         2 * (2 * max(cost[0] for cost, _ in layers) + 2 * net.lm_head.weight.numel())
@@ -125,16 +150,31 @@ def estimate(geometry: Geometry, options: str, gpus: int) -> tuple[float, float]
 def fits() -> None:
     print("| model | flags | GB on 1 GPU | on 8 | on 64 | TFLOP a pass |\n" + "| --- " * 6 + "|")
     saving = "--activation-checkpointing"
-    choices = ["--use-lora", f"--qlora {saving}", "", "--parallel zero", f"--parallel fsdp {saving}"]
+    choices = [
+        "--use-lora",
+        f"--qlora {saving}",
+        "",
+        "--parallel zero",
+        f"--parallel fsdp {saving}",
+    ]
     for name, geometry in geometries().items():
         for options in choices:
-            sizes, flops = zip(*(estimate(geometry, options, gpus) for gpus in (1, 8, 64)), strict=True)
-            cells = [name, f"`{options}`" if options else "none", *(f"{size:.0f}" for size in sizes), f"{flops[0]:.0f}"]
+            sizes, flops = zip(
+                *(estimate(geometry, options, gpus) for gpus in (1, 8, 64)), strict=True
+            )
+            cells = [
+                name,
+                f"`{options}`" if options else "none",
+                *(f"{size:.0f}" for size in sizes),
+                f"{flops[0]:.0f}",
+            ]
             print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--data", default="demo")
     console.setup()
     utilisation(parser.parse_args().data)

@@ -22,7 +22,12 @@ Job = SimpleNamespace
 def rows(job: Job, split: str) -> Any:
     lines = map(json.loads, Path(job.data, f"{split}.jsonl").read_text().splitlines())
     return [
-        {"image": str(Path(job.data, r["image"])), "question": r["question"], "answer": r["answers"][0]} for r in lines
+        {
+            "image": str(Path(job.data, r["image"])),
+            "question": r["question"],
+            "answer": r["answers"][0],
+        }
+        for r in lines
     ]
 
 
@@ -32,7 +37,9 @@ def load(job: Job) -> tuple[Any, Any]:
 
     set_seed(job.seed)
     dtype = torch.bfloat16 if job.lora else torch.float32
-    model = AutoModelForImageTextToText.from_pretrained(job.model, dtype=dtype, attn_implementation=job.attention)
+    model = AutoModelForImageTextToText.from_pretrained(
+        job.model, dtype=dtype, attn_implementation=job.attention
+    )
     return model, AutoProcessor.from_pretrained(job.model)
 
 
@@ -42,8 +49,16 @@ LORA_TARGETS = r".*(text_model|language_model)\..*\.(\w+_proj|fc1|fc2)"
 def with_lora(job: Job, model: Any) -> Any:
     from peft import LoraConfig, get_peft_model
 
-    options: dict[str, Any] = {"use_rslora": True, "init_lora_weights": "gaussian", "target_modules": LORA_TARGETS}
-    return get_peft_model(model, LoraConfig(r=8, lora_alpha=8, lora_dropout=0.05, **options)) if job.lora else model
+    options: dict[str, Any] = {
+        "use_rslora": True,
+        "init_lora_weights": "gaussian",
+        "target_modules": LORA_TARGETS,
+    }
+    return (
+        get_peft_model(model, LoraConfig(r=8, lora_alpha=8, lora_dropout=0.05, **options))
+        if job.lora
+        else model
+    )
 
 
 def arguments(job: Job) -> dict[str, Any]:
@@ -73,32 +88,48 @@ def arguments(job: Job) -> dict[str, Any]:
 
 
 def user_turn(row: dict[str, str]) -> list[dict[str, Any]]:
-    return [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": row["question"]}]}]
+    return [
+        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": row["question"]}]}
+    ]
 
 
 def prompts(processor: Any, batch: list[dict[str, str]], answers: bool, **options: Any) -> Any:
     images = [Image.open(row["image"]).convert("RGB") for row in batch]
     if not processor.chat_template:  # Florence-2
         return processor(
-            text=["<VQA>" + row["question"] for row in batch], images=images, padding=True, return_tensors="pt"
+            text=["<VQA>" + row["question"] for row in batch],
+            images=images,
+            padding=True,
+            return_tensors="pt",
         )
     texts = [
         processor.apply_chat_template(user_turn(row), add_generation_prompt=True)
         + f" {row['answer']}<end_of_utterance>" * answers
         for row in batch
     ]
-    return processor(text=texts, images=[[image] for image in images], padding=True, return_tensors="pt", **options)
+    return processor(
+        text=texts,
+        images=[[image] for image in images],
+        padding=True,
+        return_tensors="pt",
+        **options,
+    )
 
 
 def collate(processor: Any, batch: list[dict[str, str]]) -> dict[str, torch.Tensor]:
-    inputs, tokenizer = dict(prompts(processor, batch, answers=True, padding_side="right")), processor.tokenizer
+    inputs, tokenizer = (
+        dict(prompts(processor, batch, answers=True, padding_side="right")),
+        processor.tokenizer,
+    )
     if not processor.chat_template:
         labels = tokenizer([row["answer"] for row in batch], padding=True, return_tensors="pt")
         return inputs | {"labels": labels["input_ids"].where(labels["attention_mask"].bool(), -100)}
     labels = torch.full_like(inputs["input_ids"], -100)
     for n, row in enumerate(batch):
         end = int(inputs["attention_mask"][n].sum())
-        start = end - len(tokenizer(f" {row['answer']}<end_of_utterance>", add_special_tokens=False)["input_ids"])
+        start = end - len(
+            tokenizer(f" {row['answer']}<end_of_utterance>", add_special_tokens=False)["input_ids"]
+        )
         labels[n, start:end] = inputs["input_ids"][n, start:end]
     return inputs | {"labels": labels}
 
@@ -116,12 +147,17 @@ def plain(job: Job) -> None:
 
     def loss(batch: dict[str, torch.Tensor]) -> torch.Tensor:
         with torch.autocast(DEVICE, torch.bfloat16):
-            return model(**{key: value.to(DEVICE) for key, value in batch.items()}, use_cache=False).loss
+            return model(
+                **{key: value.to(DEVICE) for key, value in batch.items()}, use_cache=False
+            ).loss
 
     def validate() -> None:
         model.eval()
         with torch.no_grad():
-            print("validation loss", torch.stack([loss(batch) for batch in loader("validation", 8)]).mean().item())
+            print(
+                "validation loss",
+                torch.stack([loss(batch) for batch in loader("validation", 8)]).mean().item(),
+            )
         model.train()
 
     def save() -> None:
@@ -132,7 +168,9 @@ def plain(job: Job) -> None:
     batches, passes, step = loader("train", job.batch), 8 // job.batch, 0
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, job.lr, eps=1e-6, weight_decay=0, fused=True)
-    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, job.epochs * len(batches) // passes)
+    scheduler = torch.optim.lr_scheduler.LinearLR(
+        optimizer, 1, 0, job.epochs * len(batches) // passes
+    )
     validate()
     for _ in range(job.epochs):
         for n, batch in enumerate(batches, 1):
@@ -177,7 +215,9 @@ def trl(job: Job) -> None:
             }
             for row in rows(job, split)
         ]
-        return datasets.Dataset.from_list(lines).cast_column("images", datasets.List(datasets.Image()))
+        return datasets.Dataset.from_list(lines).cast_column(
+            "images", datasets.List(datasets.Image())
+        )
 
     model, processor = load(job)
     SFTTrainer(
@@ -200,19 +240,28 @@ def swift(job: Job) -> None:
 
         def _encode(self, inputs: Any) -> dict[str, Any]:
             encoded = super()._encode(inputs)
-            image = self.processor(text="<image>", images=inputs.images, return_tensors="pt", add_special_tokens=False)
-            tokens, at = image["input_ids"][0].tolist(), encoded["input_ids"].index(self.processor.image_token_id)
+            image = self.processor(
+                text="<image>", images=inputs.images, return_tensors="pt", add_special_tokens=False
+            )
+            tokens, at = (
+                image["input_ids"][0].tolist(),
+                encoded["input_ids"].index(self.processor.image_token_id),
+            )
             encoded["input_ids"][at : at + 1] = tokens
             encoded["labels"][at : at + 1] = [-100] * len(tokens)
             return encoded | {"pixel_values": image["pixel_values"][0], "loss_scale": None}
 
         def _data_collator(self, batch: list[dict[str, Any]], **options: Any) -> dict[str, Any]:
-            tiles = torch.nn.utils.rnn.pad_sequence([line.pop("pixel_values") for line in batch], batch_first=True)
+            tiles = torch.nn.utils.rnn.pad_sequence(
+                [line.pop("pixel_values") for line in batch], batch_first=True
+            )
             return super()._data_collator(batch, **options) | {"pixel_values": tiles}
 
     end = "<end_of_utterance>"
     prompt = ["User:{{QUERY}}" + end + "\nAssistant: "]
-    register_template(TemplateMeta("smolvlm", ["<|im_start|>"], prompt, [end + "\n"], [end], template_cls=SmolVLM))
+    register_template(
+        TemplateMeta("smolvlm", ["<|im_start|>"], prompt, [end + "\n"], [end], template_cls=SmolVLM)
+    )
     Path(job.output).mkdir(parents=True, exist_ok=True)
     for split in ("train", "validation"):
         with Path(job.output, f"{split}.jsonl").open("w") as file:
@@ -254,9 +303,13 @@ def generate(job: Job) -> None:
     model, processor = load(job)
     model, lines, answers = model.to(DEVICE).eval(), rows(job, "validation"), []
     for start in range(0, len(lines), job.batch):
-        inputs = prompts(processor, lines[start : start + job.batch], answers=False, padding_side="left").to(DEVICE)
+        inputs = prompts(
+            processor, lines[start : start + job.batch], answers=False, padding_side="left"
+        ).to(DEVICE)
         output = model.generate(**inputs.to(model.dtype), max_new_tokens=128, do_sample=False)
-        answers += processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        answers += processor.batch_decode(
+            output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True
+        )
     Path(job.output).mkdir(parents=True, exist_ok=True)
     Path(job.output, "predictions.jsonl").write_text(
         "".join(json.dumps({"prediction": a.strip()}) + "\n" for a in answers)
@@ -264,7 +317,13 @@ def generate(job: Job) -> None:
 
 
 if __name__ == "__main__":
-    TRAINERS = {"plain": plain, "trainer": trainer, "trl": trl, "swift": swift, "generate": generate}
+    TRAINERS = {
+        "plain": plain,
+        "trainer": trainer,
+        "trl": trl,
+        "swift": swift,
+        "generate": generate,
+    }
     TRAINERS[sys.argv[1]](job := Job(**json.loads(Path(sys.argv[2]).read_text())))
     if CUDA:
         peak = torch.cuda.max_memory_allocated() / 1e9

@@ -23,7 +23,10 @@ import torch
 from PIL import Image
 
 import data
-from vlm_ddp import check, files, memory, sources
+from vlm_ddp.dataset import sources
+from vlm_ddp.dataset.readers import files
+from vlm_ddp.inputs import check
+from vlm_ddp.parallel import layers
 
 SUFFIXES = ("jsonl", "json", "csv", "parquet", "xlsx")
 
@@ -35,7 +38,11 @@ def write(folder: Path, count: int, suffixes: list[str]) -> None:
             Image.new("RGB", (64, 64)).save(original := folder / f"original-{n}.jpg")
         os.link(original, folder / f"{n}.jpg")
     rows = [
-        {"image": f"{n % (count // 8)}.jpg", "question": f"What is item {n}?", "answer": f"RM {n}.00"}
+        {
+            "image": f"{n % (count // 8)}.jpg",
+            "question": f"What is item {n}?",
+            "answer": f"RM {n}.00",
+        }
         for n in range(count)
     ]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -62,13 +69,17 @@ def measure(path: Path) -> None:
     datasets.config.HF_DATASETS_CACHE = path.parent / "ours again"
     index, examples = seconds(partial(sources.from_files, [path], sources.Options()))
     order = seconds(lambda: next(iter(data.GroupedSampler(examples, 8, 8, 1, 0, 0, 4))))[0]
-    checked = seconds(lambda: list(check.bad_images(examples)))[0] if path.suffix == ".jsonl" else ""
-    peak = memory.peak_bytes(torch.device("cpu")) / 1e9
+    checked = (
+        seconds(lambda: list(check.bad_images(examples)))[0] if path.suffix == ".jsonl" else ""
+    )
+    peak = layers.peak_bytes(torch.device("cpu")) / 1e9
     load = {".csv": datasets.Dataset.from_csv, ".parquet": datasets.Dataset.from_parquet}.get(
         path.suffix, datasets.Dataset.from_json
     )
     theirs = (
-        seconds(lambda: load(str(path), cache_dir=str(path.parent / "theirs")))[0] if path.suffix != ".xlsx" else ""
+        seconds(lambda: load(str(path), cache_dir=str(path.parent / "theirs")))[0]
+        if path.suffix != ".xlsx"
+        else ""
     )
     print(
         f"| {len(examples):,} | {path.suffix} | {read} | {theirs} | {index} | {order} | {checked} | {peak:.2f} |",
@@ -89,7 +100,10 @@ def main() -> None:
     for count in args.rows:
         with tempfile.TemporaryDirectory() as folder:
             steps = [partial(measure, Path(folder, f"rows.{suffix}")) for suffix in args.formats]
-            for step in [partial(write, Path(folder), count, args.formats), *steps]:  # each with its own peak memory
+            for step in [
+                partial(write, Path(folder), count, args.formats),
+                *steps,
+            ]:  # each with its own peak memory
                 (process := multiprocessing.get_context("fork").Process(target=step)).start()
                 process.join()
 

@@ -31,11 +31,15 @@ WORKLOADS = {
     "lora-1": Workload("SmolVLM-256M, LoRA, 1 epoch", 5, 32),
     "lora-3": Workload("SmolVLM-256M, LoRA, 3 epochs", 8, 24, epochs=3),
     "full": Workload("SmolVLM-256M, full fine-tune", 3, 12, lora=False),
-    "florence-lora": Workload("Florence-2 base geometry, LoRA, 3 epochs", 4, 6, epochs=3, family="florence2", batch=4),
+    "florence-lora": Workload(
+        "Florence-2 base geometry, LoRA, 3 epochs", 4, 6, epochs=3, family="florence2", batch=4
+    ),
     "florence-full": Workload(
         "Florence-2 base geometry, full fine-tune", 2, 6, family="florence2", lora=False, batch=2
     ),
-    "unshared": Workload("One question per image, mixed sizes", 2, 16, image_size=1024, questions=1, mixed_sizes=True),
+    "unshared": Workload(
+        "One question per image, mixed sizes", 2, 16, image_size=1024, questions=1, mixed_sizes=True
+    ),
     "evaluate": Workload("evaluate.py against batched generate", 3, 240, evaluation=True),
     "tiles-1024": Workload("Tiled pages at 1024 pixels", 2, 4, image_size=1024),
     "tiles-2048": Workload("Tiled pages at 2048 pixels", 2, 2, image_size=2048, batch=2),
@@ -49,7 +53,10 @@ SHAPES = ((1024, 1024), (1024, 480), (720, 1024), (400, 1024))
 def write_data(work: Workload, source: Path, folder: Path, scale: int) -> None:
     """The first images of each split of `source`. Rows stay in their order, in which an image's are far apart."""
     (folder / "images").mkdir(parents=True)
-    for split, count in (("train", work.images * scale), ("validation", max(1, work.images * scale // 8))):
+    for split, count in (
+        ("train", work.images * scale),
+        ("validation", max(1, work.images * scale // 8)),
+    ):
         by_image, lines = defaultdict(list), []
         for row in map(json.loads, (source / f"{split}.jsonl").read_text().splitlines()):
             by_image[row["image"]].append((row["question"], row.get("answer") or row["answers"][0]))
@@ -62,21 +69,32 @@ def write_data(work: Workload, source: Path, folder: Path, scale: int) -> None:
             for k in range(work.questions):
                 question, answer = pairs[k % len(pairs)]
                 answer = f"{answer}. {everything} {everything}" if work.long_answers else answer
-                lines.append((k, {"image": image, "question": WORDINGS[k // 4].format(question), "answers": [answer]}))
+                lines.append(
+                    (
+                        k,
+                        {
+                            "image": image,
+                            "question": WORDINGS[k // 4].format(question),
+                            "answers": [answer],
+                        },
+                    )
+                )
         lines.sort(key=lambda pair: pair[0])
-        (folder / f"{split}.jsonl").write_text("".join(json.dumps(line) + "\n" for _, line in lines))
+        (folder / f"{split}.jsonl").write_text(
+            "".join(json.dumps(line) + "\n" for _, line in lines)
+        )
 
 
 def write_model(work: Workload, source: Path, folder: Path, pretrained: bool) -> None:
     """The image size goes into the processor's file, where every trainer finds it."""
     from huggingface_hub import snapshot_download
 
-    from vlm_ddp import geometries
+    from vlm_ddp.nets import random_models
 
     if pretrained and work.family == "smolvlm":
         shutil.copytree(snapshot_download(SMOLVLM, ignore_patterns="*/*"), folder)
     else:
-        geometries.write(work.family, folder, (source / "train.jsonl").read_text().splitlines())
+        random_models.write(work.family, folder, (source / "train.jsonl").read_text().splitlines())
     for file in folder.glob("*processor_config.json") if work.family == "smolvlm" else ():
         settings = json.loads(file.read_text())
         if "size" in (images := settings.get("image_processor", settings)):

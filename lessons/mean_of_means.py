@@ -10,8 +10,14 @@ from lessons.common import on_two_ranks, show
 
 def lesson(rank: int) -> None:
     torch.manual_seed(0)
-    model, inputs, targets = torch.nn.Linear(8, 5, bias=False), torch.randn(42, 8), torch.randint(5, (42,))
-    (true,) = torch.autograd.grad(F.cross_entropy(model(inputs), targets), model.weight)  # one process, all 42 tokens
+    model, inputs, targets = (
+        torch.nn.Linear(8, 5, bias=False),
+        torch.randn(42, 8),
+        torch.randint(5, (42,)),
+    )
+    (true,) = torch.autograd.grad(
+        F.cross_entropy(model(inputs), targets), model.weight
+    )  # one process, all 42 tokens
     parallel, own = DDP(model), (slice(0, 2), slice(2, 42))[rank]
 
     def error(loss: torch.Tensor) -> float:
@@ -26,7 +32,9 @@ def lesson(rank: int) -> None:
     dist.all_reduce(count)
     right = error(F.cross_entropy(parallel(inputs[own]), targets[own], reduction="sum") * 2 / count)
 
-    moral = "Sum on each rank, and divide by the count over all ranks. See train_step in train_ddp.py."
+    moral = (
+        "Sum on each rank, and divide by the count over all ranks. See train_step in train_ddp.py."
+    )
     show({"the gradient's error, relative to its size": (wrong, right)}, moral)
 
 

@@ -31,7 +31,13 @@ def step(rank: int, uses_no_sync: bool) -> tuple[float, float]:
 def lesson(rank: int) -> None:
     wrong, right = step(rank, uses_no_sync=False), step(rank, uses_no_sync=True)
     moral = "Exchange gradients once, in the last pass. See train_step in train_ddp.py."
-    show({"megabytes of gradients exchanged": (wrong[0], right[0]), "the gradient's norm": (wrong[1], right[1])}, moral)
+    show(
+        {
+            "megabytes of gradients exchanged": (wrong[0], right[0]),
+            "the gradient's norm": (wrong[1], right[1]),
+        },
+        moral,
+    )
 
 
 if __name__ == "__main__":

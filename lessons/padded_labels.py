@@ -17,7 +17,9 @@ def reported_loss(ignored: int) -> float:
         lengths = torch.randint(2, 5, (256, 1))
         lengths[0] = LONGEST  # one long answer, and all the others are padded to it
         tokens = torch.randint(10, (256, LONGEST)).where(torch.arange(LONGEST) < lengths, PAD)
-        loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten(), ignore_index=ignored)
+        loss = F.cross_entropy(
+            model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten(), ignore_index=ignored
+        )
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -26,4 +28,12 @@ def reported_loss(ignored: int) -> float:
 
 if __name__ == "__main__":
     moral = "Padding is easy to predict, and hides the real loss. We compute logits at answer tokens only: models.py."
-    show({"the loss that training reports": (reported_loss(ignored=-100), reported_loss(ignored=PAD))}, moral)
+    show(
+        {
+            "the loss that training reports": (
+                reported_loss(ignored=-100),
+                reported_loss(ignored=PAD),
+            )
+        },
+        moral,
+    )

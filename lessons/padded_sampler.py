@@ -19,7 +19,9 @@ def validate(share: Iterable[int]) -> tuple[float, float]:
 
 
 def lesson(rank: int) -> None:
-    wrong = validate(DistributedSampler(TensorDataset(CORRECT), shuffle=False))  # it repeats examples to even out
+    wrong = validate(
+        DistributedSampler(TensorDataset(CORRECT), shuffle=False)
+    )  # it repeats examples to even out
     right = validate(torch.arange(7).tensor_split(2)[rank].tolist())  # shares of 4 and 3
     moral = "Let the shares be unequal. See GroupedSampler in data.py."
     show({"examples scored": (wrong[0], right[0]), "accuracy": (wrong[1], right[1])}, moral)

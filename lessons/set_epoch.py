@@ -12,8 +12,12 @@ def batches(calls_set_epoch: bool) -> list[tuple[int, ...]]:
     seen = []
     for epoch in range(10):
         if calls_set_epoch:
-            sampler.set_epoch(epoch)  # the shuffle is seeded with seed + epoch, so that all ranks agree on it
-        seen += [tuple(batch.tolist()) for (batch,) in DataLoader(dataset, batch_size=5, sampler=sampler)]
+            sampler.set_epoch(
+                epoch
+            )  # the shuffle is seeded with seed + epoch, so that all ranks agree on it
+        seen += [
+            tuple(batch.tolist()) for (batch,) in DataLoader(dataset, batch_size=5, sampler=sampler)
+        ]
     return seen
 
 

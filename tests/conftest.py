@@ -4,7 +4,7 @@ import pytest
 import support
 from hypothesis import settings
 
-from vlm_ddp import geometries
+from vlm_ddp.nets import random_models
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -16,7 +16,9 @@ def private_environment(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     for name in [name for name in os.environ if name.startswith("WANDB_")]:
         del os.environ[name]
-    os.environ.update(VLM_DDP_CACHE=str(home / "cache"), NETRC=str(home / "netrc"), WANDB_ERROR_REPORTING="false")
+    os.environ.update(
+        VLM_DDP_CACHE=str(home / "cache"), NETRC=str(home / "netrc"), WANDB_ERROR_REPORTING="false"
+    )
 
 
 @pytest.fixture
@@ -32,7 +34,7 @@ def tiny(tmp_path_factory):
 
     def model(family):
         if not (folder / family).exists():
-            geometries.write(family, folder / family, support.CORPUS, tiny=True)
+            random_models.write(family, folder / family, support.CORPUS, tiny=True)
         return folder / family
 
     return model

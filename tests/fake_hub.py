@@ -37,7 +37,9 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(path)
         if hub.busy(path):
             return self.send({"error": "Too many requests"}, 429)
-        if match := re.fullmatch(r"(?:/api)?/datasets/[^/]+/([^/]+)(?:/(\w[\w-]*)/([^/]+)/?(.*))?", path):
+        if match := re.fullmatch(
+            r"(?:/api)?/datasets/[^/]+/([^/]+)(?:/(\w[\w-]*)/([^/]+)/?(.*))?", path
+        ):
             return self.dataset(hub.root / match[1], match[2], match[3], match[4], body)
         if path == "/api/validate-yaml":
             return self.send({})
@@ -45,17 +47,30 @@ class Handler(BaseHTTPRequestHandler):
             return self.send({"error": "Invalid credentials"}, 401)
         if path == "/api/repos/create":
             request = json.loads(body)
-            hub.private.setdefault(request["name"], request.get("private") or request.get("visibility") == "private")
+            hub.private.setdefault(
+                request["name"], request.get("private") or request.get("visibility") == "private"
+            )
             return self.send({"url": f"{hub.url}/me/{request['name']}"})
         if "/preupload/" in path:
             files = json.loads(body)["files"]
             return self.send(
-                {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]}
+                {
+                    "files": [
+                        {"path": f["path"], "uploadMode": "regular", "shouldIgnore": False}
+                        for f in files
+                    ]
+                }
             )
         if "/commit/" in path:
-            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            files = [
+                line["value"]
+                for line in map(json.loads, body.splitlines())
+                if line["key"] == "file"
+            ]
             hub.uploaded |= {file["path"]: base64.b64decode(file["content"]) for file in files}
-            return self.send({"commitUrl": f"{hub.url}/me/model/commit/{COMMIT}", "commitOid": COMMIT})
+            return self.send(
+                {"commitUrl": f"{hub.url}/me/model/commit/{COMMIT}", "commitOid": COMMIT}
+            )
         name = path.split("/")[4]
         return self.send({"id": f"me/{name}", "private": hub.private[name], "sha": COMMIT})
 
@@ -63,7 +78,11 @@ class Handler(BaseHTTPRequestHandler):
         """A change to the folder is a new commit. Earlier ones stay in the server's `history`."""
         if not folder.is_dir():
             return self.send({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
-        now = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+        now = {
+            str(file.relative_to(folder)): file.read_bytes()
+            for file in folder.rglob("*")
+            if file.is_file()
+        }
         newest = sha1(repr(sorted((name, sha1(content)) for name, content in now.items())).encode())
         self.server.history[newest] = now
         commit = newest if revision in (None, "main") else revision
@@ -87,7 +106,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.send({"error": "Entry not found"}, 404, X_Error_Code="EntryNotFound")
         if action == "tree":
             depth = None if "recursive=true" in self.path.lower() else 1
-            return self.send([entry(name) for name in paths if PurePath(inner) in PurePath(name).parents[:depth]])
+            return self.send(
+                [entry(name) for name in paths if PurePath(inner) in PurePath(name).parents[:depth]]
+            )
         content = files[inner]
         if self.command == "GET":
             self.server.downloaded.append(inner)
@@ -106,8 +127,14 @@ def serving(root):
         hub.private, hub.uploaded, hub.downloaded = {}, {}, []
         hub.history, hub.requests = {}, []
         hub.busy = lambda path: False  # whether to answer 429
-        hub.environment = dict(os.environ, HF_ENDPOINT=hub.url, HF_HOME=str(root / "home"), HF_TOKEN=TOKEN)
-        hub.environment |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+        hub.environment = dict(
+            os.environ, HF_ENDPOINT=hub.url, HF_HOME=str(root / "home"), HF_TOKEN=TOKEN
+        )
+        hub.environment |= {
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_XET": "1",
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        }
         hub.environment |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:

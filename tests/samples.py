@@ -7,10 +7,25 @@ import transformers as hf
 from PIL import Image
 from support import CORPUS, noise, write_rows
 
-from vlm_ddp import geometries, shapes, tokenize_clips
-from vlm_ddp.video_tokenizer import Layout
+from vlm_ddp import tokenize_clips
+from vlm_ddp.nets import random_models
+from vlm_ddp.synthetic import shapes
+from vlm_ddp.tasklib.video_tokenizer import Layout
 
-SMALL_TRANSFORMER = ("--task", "text_to_video", "--layout", 8, 24, 56, "--layers", 2, "--width", 32, "--heads", 4)
+SMALL_TRANSFORMER = (
+    "--task",
+    "text_to_video",
+    "--layout",
+    8,
+    24,
+    56,
+    "--layers",
+    2,
+    "--width",
+    32,
+    "--heads",
+    4,
+)
 MISTRAL = (
     "{{ bos_token }}{% for m in messages %}"
     "{{ '[INST] ' + m.content + '[/INST]' if m.role == 'user' else ' ' + m.content | trim + eos_token }}{% endfor %}"
@@ -19,12 +34,16 @@ MISTRAL = (
 
 def write_clip(path, frames=12, codec="libx264", seed=0, rotation=0, index_first=False):
     """Noise that drifts sideways, at 25 frames a second, with a key frame in every 10 and B-frames where they exist."""
-    with av.open(str(path), "w", options={"movflags": "faststart"} if index_first else {}) as container:
+    with av.open(
+        str(path), "w", options={"movflags": "faststart"} if index_first else {}
+    ) as container:
         track = container.add_stream(codec, 25, options={"g": "10", "bf": "2"})
         track.width, track.height = 64, 48
         track.set_display_rotation(rotation)
         for n in range(frames):
-            container.mux(track.encode(av.VideoFrame.from_ndarray(np.roll(noise(seed), n, axis=1), "rgb24")))
+            container.mux(
+                track.encode(av.VideoFrame.from_ndarray(np.roll(noise(seed), n, axis=1), "rgb24"))
+            )
         container.mux(track.encode())
     return path
 
@@ -32,7 +51,10 @@ def write_clip(path, frames=12, codec="libx264", seed=0, rotation=0, index_first
 def write_scored_clips(folder):
     folder.mkdir()
     for split, numbers in {"train": range(5), "validation": range(5, 8)}.items():
-        rows = [{"video": f"{n}.mp4", "prompt": "x " * n, "sharp": 1 + n % 4, "steady": 4 - n // 2} for n in numbers]
+        rows = [
+            {"video": f"{n}.mp4", "prompt": "x " * n, "sharp": 1 + n % 4, "steady": 4 - n // 2}
+            for n in numbers
+        ]
         write_rows(folder / f"{split}.jsonl", rows)
         for n in numbers:
             write_clip(folder / f"{n}.mp4", frames=3 + n, seed=n)
@@ -45,9 +67,23 @@ def write_token_rows(folder):
     for n, (way, (dx, dy)) in enumerate(3 * list(shapes.DIRECTIONS.items())):
         frames = [Image.new("RGB", (16, 16), "white") for _ in range(3)]
         for step, frame in enumerate(frames):
-            shapes.draw(frame, "square", [*shapes.COLOURS][n // 4], 4 + 4 * dx * (step - 1), 4 + 4 * dy * (step - 1), 4)
-        rows.append({"video": shapes.save_frames(frames, folder.parent / str(n)), "caption": f"a square moves {way}"})
-    tokenize_clips.tokenize([write_rows(folder.parent / "clips.jsonl", rows)], folder, Layout(8, 24, 56), 16, 4)
+            shapes.draw(
+                frame,
+                "square",
+                [*shapes.COLOURS][n // 4],
+                4 + 4 * dx * (step - 1),
+                4 + 4 * dy * (step - 1),
+                4,
+            )
+        rows.append(
+            {
+                "video": shapes.save_frames(frames, folder.parent / str(n)),
+                "caption": f"a square moves {way}",
+            }
+        )
+    tokenize_clips.tokenize(
+        [write_rows(folder.parent / "clips.jsonl", rows)], folder, Layout(8, 24, 56), 16, 4
+    )
     return folder
 
 
@@ -56,11 +92,13 @@ def write_tower(name, folder):
     if folder.exists():
         return folder
     torch.manual_seed(0)
-    vit, words = geometries.vit(tiny=True), geometries.tokenizer(CORPUS, [])
-    text, square = geometries.llama(words, tiny=True), {"height": 32, "width": 32}
+    vit, words = random_models.vit(tiny=True), random_models.tokenizer(CORPUS, [])
+    text, square = random_models.llama(words, tiny=True), {"height": 32, "width": 32}
     del text["model_type"]
     if name in ("clip", "siglip"):
-        net = hf.AutoModel.from_config(hf.AutoConfig.for_model(name, vision_config=vit, text_config=vit))
+        net = hf.AutoModel.from_config(
+            hf.AutoConfig.for_model(name, vision_config=vit, text_config=vit)
+        )
     elif name in ("dinov2", "vit"):
         net = hf.AutoModelForImageClassification.from_config(hf.AutoConfig.for_model(name, **vit))
     else:

@@ -14,10 +14,16 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-if "VLM_DDP_TEST_OWNER" not in os.environ:  # processes that the tests start share this one's settings
+if (
+    "VLM_DDP_TEST_OWNER" not in os.environ
+):  # processes that the tests start share this one's settings
     HOME = tempfile.mkdtemp(prefix="vlm-ddp-tests-")
-    os.environ.update(VLM_DDP_TEST_OWNER="1", HF_HOME=HOME, HF_HUB_OFFLINE="1")  # read when the libraries are imported
-    os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads, which spin when cores are shared
+    os.environ.update(
+        VLM_DDP_TEST_OWNER="1", HF_HOME=HOME, HF_HUB_OFFLINE="1"
+    )  # read when the libraries are imported
+    os.environ["OMP_NUM_THREADS"] = (
+        "1"  # tiny models gain nothing from threads, which spin when cores are shared
+    )
     atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 if not os.environ.get("VLM_DDP_TEST_CUDA"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -30,22 +36,37 @@ from safetensors.torch import load_file
 
 import evaluate
 import train_ddp
-from vlm_ddp import flags, launch, weights
-from vlm_ddp.batch import Request
-from vlm_ddp.example import IMAGE
-from vlm_ddp.video import Clip
+from vlm_ddp import flags
+from vlm_ddp.dataset.example import IMAGE
+from vlm_ddp.dataset.media.video import Clip
+from vlm_ddp.inputs.micro_batch import Request
+from vlm_ddp.nets import model_files
+from vlm_ddp.parallel import launch
 
 ROOT = Path(__file__).resolve().parents[1]
 FAMILIES = ["florence2", "smolvlm", "llava", "qwen2_vl"]
 MAIN_FAMILIES = FAMILIES[:2]
-QUESTIONS = ["What is the total?", "What is the date?", "Who sent it?", "Where is it from, and what is it about?"]
-ANSWERS = ["9.00", "1/2/2018", "Amber Works", "x", "a much longer answer that goes on for a good many tokens"]
+QUESTIONS = [
+    "What is the total?",
+    "What is the date?",
+    "Who sent it?",
+    "Where is it from, and what is it about?",
+]
+ANSWERS = [
+    "9.00",
+    "1/2/2018",
+    "Amber Works",
+    "x",
+    "a much longer answer that goes on for a good many tokens",
+]
 CORPUS = [*QUESTIONS, *ANSWERS, "User: Assistant: USER: ASSISTANT: user assistant <VQA>"] * 2
 CPU = torch.device("cpu")
 
 
 def noise(seed, size=(64, 48)):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), dtype=np.uint8))
+    return Image.fromarray(
+        np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), dtype=np.uint8)
+    )
 
 
 def write_rows(path, rows):
@@ -65,10 +86,16 @@ def write_documents(folder):
     for split, counts in {"train": [4, 3, 1, 2, 3], "validation": [3, 2, 2], "test": [2]}.items():
         rows = []
         for count in counts:
-            noise(image, [(64, 48), (30, 90), (100, 100)][image % 3]).save(folder / f"images/{image}.png")
+            noise(image, [(64, 48), (30, 90), (100, 100)][image % 3]).save(
+                folder / f"images/{image}.png"
+            )
             for n in range(count):
                 rows.append(
-                    {"image": f"images/{image}.png", "question": QUESTIONS[n], "answer": ANSWERS[(image + n) % 5]}
+                    {
+                        "image": f"images/{image}.png",
+                        "question": QUESTIONS[n],
+                        "answer": ANSWERS[(image + n) % 5],
+                    }
                 )
             image += 1
         write_rows(folder / f"{split}.jsonl", sorted(rows, key=lambda row: row["question"]))
@@ -77,7 +104,14 @@ def write_documents(folder):
 
 def argv(model, dataset, output, *more):
     """A short float32 run. Later flags win."""
-    words = ["--dataset", dataset, "--output-dir", Path(output).parent, "--run-name", Path(output).name]
+    words = [
+        "--dataset",
+        dataset,
+        "--output-dir",
+        Path(output).parent,
+        "--run-name",
+        Path(output).name,
+    ]
     words += ["--model", model] if model else []
     words += ["--precision", "fp32", "--report-to", "none", "--nproc", 1]
     words += ["--epochs", 2, "--batch-size", 4, "--lr", 1e-3]
@@ -86,12 +120,22 @@ def argv(model, dataset, output, *more):
 
 def without(words, *flags):
     """Those flags and their values are left out."""
-    return [word for before, word in zip(["", *words], words, strict=False) if not {before, word} & set(flags)]
+    return [
+        word
+        for before, word in zip(["", *words], words, strict=False)
+        if not {before, word} & set(flags)
+    ]
 
 
 NO_DROPOUT = ("--dropout", 0, "--lora-dropout", 0)
 FORKS = multiprocessing.get_context("forkserver")
-WARM = ["train_ddp", "support", "pandas", "peft.tuners.lora.bnb", "transformers.models.auto.processing_auto"]
+WARM = [
+    "train_ddp",
+    "support",
+    "pandas",
+    "peft.tuners.lora.bnb",
+    "transformers.models.auto.processing_auto",
+]
 FORKS.set_forkserver_preload(WARM)
 
 
@@ -114,7 +158,9 @@ def start(words, ranks, main=train_ddp.main, log=None):
     processes = []
     for rank in range(ranks):
         environment = dict(os.environ, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
-        processes.append(FORKS.Process(target=as_torchrun_would, args=(main, words, environment, log)))
+        processes.append(
+            FORKS.Process(target=as_torchrun_would, args=(main, words, environment, log))
+        )
         processes[-1].start()
     return processes
 
@@ -124,7 +170,9 @@ def finish(processes, timeout=120):
     hanging means `timeout` seconds without work, or that many seconds of work without an end."""
     worked, last_progress = 0, time.monotonic()
     while any(process.is_alive() for process in processes):
-        connection.wait([process.sentinel for process in processes if process.is_alive()], timeout=1)
+        connection.wait(
+            [process.sentinel for process in processes if process.is_alive()], timeout=1
+        )
         seconds = [cpu_seconds(process.pid) for process in processes]
         if abs(sum(seconds) - worked) > 1:  # threads that only wait use a little too
             worked, last_progress = sum(seconds), time.monotonic()
@@ -163,12 +211,22 @@ def train(model, dataset, output, *more, ranks=1, status=0):
 
 def script(name, *words, **options):
     """As a user runs it."""
-    command = [sys.executable, *(["-m", name] if "." in name.removesuffix(".py") else [ROOT / name]), *map(str, words)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=ROOT, **options)
+    command = [
+        sys.executable,
+        *(["-m", name] if "." in name.removesuffix(".py") else [ROOT / name]),
+        *map(str, words),
+    ]
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=ROOT, **options
+    )
 
 
 def saved_weights(checkpoint):
-    return {name: tensor for file in weights.weight_files(checkpoint) for name, tensor in load_file(file).items()}
+    return {
+        name: tensor
+        for file in model_files.weight_files(checkpoint)
+        for name, tensor in load_file(file).items()
+    }
 
 
 def assert_same_weights(a, b, tolerance=0.0):
@@ -178,7 +236,10 @@ def assert_same_weights(a, b, tolerance=0.0):
 
 
 def metrics(run):
-    return [{k: v for k, v in row.items() if k != "samples_per_second"} for row in read_rows(run / "metrics.jsonl")]
+    return [
+        {k: v for k, v in row.items() if k != "samples_per_second"}
+        for row in read_rows(run / "metrics.jsonl")
+    ]
 
 
 def assert_same_metrics(a, b, tolerance=1e-5):
@@ -195,19 +256,30 @@ class Parts:
 
     def __init__(self, model, dataset, *more, dtype=torch.float32, generate=False):
         words = argv(model, dataset, "unused", "--no-validation", *NO_DROPOUT, *more)
-        self.args = args = flags.parse_train(words, task=evaluate.find_task(flags.task_named(words)))
+        self.args = args = flags.parse_train(
+            words, task=evaluate.find_task(flags.task_named(words))
+        )
         self.task, stored, self.examples, _ = train_ddp.load_data(args)
-        self.prompter, self.ranks = self.task.prompter, SimpleNamespace(dtype=dtype, device=CPU, sharded=False)
+        self.encoder, self.ranks = (
+            self.task.encoder,
+            SimpleNamespace(dtype=dtype, device=CPU, sharded=False),
+        )
         torch.manual_seed(0)
         self.model = self.task.load_model(stored, self.ranks, training=True).place(CPU)
         with torch.no_grad():
             for name, parameter in self.model.named_parameters():
                 if "lora_B" in name:  # zero at first, which would hide the gradients of lora_A
                     parameter.normal_(std=0.05)
-        self.collator = self.task.collator(self.examples, self.model, 100, generate, training=not generate)
+        self.collator = self.task.collator(
+            self.examples, self.model, 100, generate, training=not generate
+        )
 
     def share(self, numbers=None, again=True):
-        numbers = np.argsort(self.examples.groups, kind="stable") if numbers is None else np.array(numbers)
+        numbers = (
+            np.argsort(self.examples.groups, kind="stable")
+            if numbers is None
+            else np.array(numbers)
+        )
         return self.collator[Request(numbers, np.full(len(numbers), again))]
 
     def loss_and_gradients(self):
@@ -233,23 +305,38 @@ def plain_inputs(processor, example, answered=True, frames=8):
     if not processor.chat_template:
         inputs = processor(text="<VQA>" + example.question, images=images, return_tensors="pt")
         return dict(inputs) | (
-            {"labels": tokenizer(example.answers[0], return_tensors="pt").input_ids} if answered else {}
+            {"labels": tokenizer(example.answers[0], return_tensors="pt").input_ids}
+            if answered
+            else {}
         )
 
     def encode(text):
         if clips:
             notes = [
-                {"total_num_frames": 99, "fps": 1, "frames_indices": c.seconds, "duration": c.duration} for c in clips
+                {
+                    "total_num_frames": 99,
+                    "fps": 1,
+                    "frames_indices": c.seconds,
+                    "duration": c.duration,
+                }
+                for c in clips
             ]
-            videos = {"videos": [clip.images for clip in clips], "video_metadata": notes, "do_sample_frames": False}
+            videos = {
+                "videos": [clip.images for clip in clips],
+                "video_metadata": notes,
+                "do_sample_frames": False,
+            }
             return processor(text=[text], **videos, return_tensors="pt")
         return processor(
-            text=[text], images=images and images[: text.count(processor.image_token)], return_tensors="pt"
+            text=[text],
+            images=images and images[: text.count(processor.image_token)],
+            return_tensors="pt",
         )
 
     def message(role, text):
         parts = [
-            [{"type": "video" if clips else "image"}] * bool(n) + [{"type": "text", "text": t}] * bool(t)
+            [{"type": "video" if clips else "image"}] * bool(n)
+            + [{"type": "text", "text": t}] * bool(t)
             for n, t in enumerate(text.split(IMAGE))
         ]
         return {"role": role, "content": [part for pair in parts for part in pair]}
@@ -279,7 +366,7 @@ def plain_loss_and_gradients(parts):
     net.set_attn_implementation("sdpa")
     net.zero_grad()
     for number in range(len(parts.examples)):
-        inputs = plain_inputs(parts.prompter.processor, parts.examples.example(number))
+        inputs = plain_inputs(parts.encoder.processor, parts.examples.example(number))
         tokens = int((inputs["labels"] != -100).sum())
         total, count = total + net(**inputs).loss * tokens, count + tokens
     (total / count).backward()

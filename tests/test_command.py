@@ -14,22 +14,38 @@ def vlm_ddp(*words, cwd=ROOT):
     """Also says which heavy libraries were imported."""
     report = "atexit.register(lambda: print('imported', {'torch', 'numpy'} & sys.modules.keys(), file=sys.stderr))"
     code = f"import atexit, sys; sys.path.append({str(ROOT)!r}); {report}; from vlm_ddp.command import main; main()"
-    return subprocess.run([sys.executable, "-P", "-c", code, *map(str, words)], cwd=cwd, text=True, capture_output=True)
+    return subprocess.run(
+        [sys.executable, "-P", "-c", code, *map(str, words)],
+        cwd=cwd,
+        text=True,
+        capture_output=True,
+    )
 
 
 @pytest.mark.parametrize("name", [*command.COMMANDS, "copy"])
 def test_help_answers_without_loading_a_heavy_library(name):
     done = vlm_ddp(name, "--help")
-    assert done.returncode == 0 and f"usage: vlm-ddp {name}" in done.stdout and "imported set()" in done.stderr
+    assert (
+        done.returncode == 0
+        and f"usage: vlm-ddp {name}" in done.stdout
+        and "imported set()" in done.stderr
+    )
 
 
 def test_help_is_grouped_and_shows_defaults_and_a_tasks_flags():
     text = " ".join(vlm_ddp("train", "--help").stdout.split())
-    assert "optimizer: --epochs N passes over the data (default: 10)" in text and "--scores" not in text
-    assert "video_score: --scores" in " ".join(vlm_ddp("train", "--task", "video_score", "--help").stdout.split())
+    assert (
+        "optimizer: --epochs N passes over the data (default: 10)" in text
+        and "--scores" not in text
+    )
+    assert "video_score: --scores" in " ".join(
+        vlm_ddp("train", "--task", "video_score", "--help").stdout.split()
+    )
 
 
-@pytest.mark.parametrize("words", [("fly",), ("train", "--epochs", "many"), ("train", "--config", "absent")], ids=str)
+@pytest.mark.parametrize(
+    "words", [("fly",), ("train", "--epochs", "many"), ("train", "--config", "absent")], ids=str
+)
 def test_a_typing_error_gets_one_line_at_once(words):
     done = vlm_ddp(*words)
     assert done.returncode == 2 and re.fullmatch(r"error: .*\nimported set\(\)\n", done.stderr)
@@ -39,15 +55,24 @@ def test_a_copy_runs_its_own_edits_and_is_never_overwritten(tiny, docs, tmp_path
     assert vlm_ddp("copy", tmp_path / "mine").returncode == 0
     (file := tmp_path / "mine/models.py").write_text(file.read_text() + "\nprint('my models')\n")
     assert "exists" in vlm_ddp("copy", tmp_path / "mine").stderr
-    words = [sys.executable, "train_ddp.py", *argv(tiny("smolvlm"), docs, tmp_path / "run", "--max-steps", 1)]
+    words = [
+        sys.executable,
+        "train_ddp.py",
+        *argv(tiny("smolvlm"), docs, tmp_path / "run", "--max-steps", 1),
+    ]
     assert "my models" in subprocess.check_output(words, cwd=tmp_path / "mine", text=True)
     assert "my models" in next(tmp_path.glob("run/scripts/*/models.py")).read_text()
 
 
 def test_a_long_run_fits_on_a_screen_and_its_log_has_the_rest(tiny, docs, tmp_path):
-    words = argv(tiny("smolvlm"), docs, tmp_path / "run", "--use-lora", "--epochs", 8, "--eval-steps", 1)
+    words = argv(
+        tiny("smolvlm"), docs, tmp_path / "run", "--use-lora", "--epochs", 8, "--eval-steps", 1
+    )
     output = script("train_ddp.py", *words, "--report-to", "wandb").communicate()[0]
     ours = r" *\d+%\||Run |Parameters |Data: |wandb has no key|step \d+, |ANLS on |Finished|  python evaluate"
     lines = [line for line in output.splitlines() if line.strip()]
-    assert all(re.match(ours, line) for line in lines) and len([s for s in lines if "%|" not in s]) <= 20, output
+    assert (
+        all(re.match(ours, line) for line in lines)
+        and len([s for s in lines if "%|" not in s]) <= 20
+    ), output
     assert (tmp_path / "run/train.log").read_text().count(", docs: loss") == 33

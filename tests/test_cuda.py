@@ -4,7 +4,16 @@ import os
 
 import pytest
 import torch
-from support import FAMILIES, MAIN_FAMILIES, NO_DROPOUT, argv, assert_same_metrics, assert_same_weights, metrics, script
+from support import (
+    FAMILIES,
+    MAIN_FAMILIES,
+    NO_DROPOUT,
+    argv,
+    assert_same_metrics,
+    assert_same_weights,
+    metrics,
+    script,
+)
 from test_resume import cut_back
 from test_tasks import TASKS, task_words
 
@@ -15,7 +24,9 @@ SAME = (*NO_DROPOUT, "--global-batch-size", 4, "--lr", 1e-4, "--val-metrics", "l
 
 def train(model, dataset, output, *more, **environment):
     """Always as a process of its own, which picks its backend and kernels as a user's would."""
-    process = script("train_ddp.py", *argv(model, dataset, output, *more), env=os.environ | environment)
+    process = script(
+        "train_ddp.py", *argv(model, dataset, output, *more), env=os.environ | environment
+    )
     log = process.communicate()[0]
     assert process.returncode == 0 and ("(cuda" in log) != bool(environment), log
     return output
@@ -48,8 +59,12 @@ def test_float32_on_the_gpu_matches_the_cpu_with_generation(tiny, docs, tmp_path
     ids=str,
 )
 def test_each_precision_compile_and_qlora_stay_close_to_float32(tiny, docs, tmp_path, family, more):
-    exact = metrics(train(tiny(family), docs, tmp_path / "exact", *SAME, "--use-lora", "--lr", 3e-3))
-    other = metrics(train(tiny(family), docs, tmp_path / "other", *SAME, "--use-lora", "--lr", 3e-3, *more))
+    exact = metrics(
+        train(tiny(family), docs, tmp_path / "exact", *SAME, "--use-lora", "--lr", 3e-3)
+    )
+    other = metrics(
+        train(tiny(family), docs, tmp_path / "other", *SAME, "--use-lora", "--lr", 3e-3, *more)
+    )
     assert other[-1]["docs_val_loss"] < other[0]["docs_val_loss"]
     assert other[-1]["docs_val_loss"] == pytest.approx(exact[-1]["docs_val_loss"], rel=0.1)
 
@@ -96,9 +111,13 @@ def test_with_deterministic_kernels_a_resume_is_bit_for_bit(tiny, docs, tmp_path
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_each_task_on_the_gpu_matches_the_cpu_and_runs_in_half_precision(tiny, docs, tmp_path, task):
+def test_each_task_on_the_gpu_matches_the_cpu_and_runs_in_half_precision(
+    tiny, docs, tmp_path, task
+):
     model, dataset, *words = task_words(task, tmp_path, tiny, docs)
     on_cpu = train(model, dataset, tmp_path / "cpu", *words, *SAME, CUDA_VISIBLE_DEVICES="")
     assert_same_metrics(on_cpu, train(model, dataset, tmp_path / "gpu", *words, *SAME), 1e-4)
     half = train(model, dataset, tmp_path / "half", *words, *NO_DROPOUT, "--precision", "fp16")
-    assert metrics(half)[1]["train_loss"] == pytest.approx(metrics(on_cpu)[1]["train_loss"], rel=0.02)
+    assert metrics(half)[1]["train_loss"] == pytest.approx(
+        metrics(on_cpu)[1]["train_loss"], rel=0.02
+    )

@@ -27,7 +27,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import data
 import evaluate
-from vlm_ddp import export, sources
+from vlm_ddp import export
+from vlm_ddp.dataset import sources
 
 
 def plain_validation(net, folder, docs):
@@ -57,9 +58,15 @@ def plain_validation(net, folder, docs):
     ],
     ids=str,
 )
-def test_an_adapter_loads_in_peft_and_merges_to_the_same_logits_also_on_a_tied_head(tiny, docs, tmp_path, family, more):
-    folder = train(tiny(family), docs, tmp_path / "run", "--use-lora", "--epochs", 1, "--lr", 0.01, *more)
-    adapted = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(tiny(family)), folder / "epoch_1")
+def test_an_adapter_loads_in_peft_and_merges_to_the_same_logits_also_on_a_tied_head(
+    tiny, docs, tmp_path, family, more
+):
+    folder = train(
+        tiny(family), docs, tmp_path / "run", "--use-lora", "--epochs", 1, "--lr", 0.01, *more
+    )
+    adapted = PeftModel.from_pretrained(
+        AutoModelForImageTextToText.from_pretrained(tiny(family)), folder / "epoch_1"
+    )
     logits, loss = plain_validation(adapted, folder / "epoch_1", docs)
     assert loss == pytest.approx(metrics(folder)[-1]["docs_val_loss"], abs=1e-5)
     assert abs(loss - metrics(folder)[0]["docs_val_loss"]) > 0.01
@@ -74,14 +81,18 @@ def test_an_adapter_loads_in_peft_and_merges_to_the_same_logits_also_on_a_tied_h
 
 @pytest.mark.parametrize("family", ["florence2", "qwen2_vl"])
 def test_a_sharded_run_saves_an_ordinary_folder(tiny, docs, tmp_path, family):
-    folder = train(tiny(family), docs, tmp_path / "run", "--epochs", 1, "--parallel", "fsdp", ranks=2)
-    loss = plain_validation(AutoModelForImageTextToText.from_pretrained(folder / "epoch_1"), folder / "epoch_1", docs)[
-        1
-    ]
+    folder = train(
+        tiny(family), docs, tmp_path / "run", "--epochs", 1, "--parallel", "fsdp", ranks=2
+    )
+    loss = plain_validation(
+        AutoModelForImageTextToText.from_pretrained(folder / "epoch_1"), folder / "epoch_1", docs
+    )[1]
     assert loss == pytest.approx(metrics(folder)[-1]["docs_val_loss"], abs=1e-5)
 
 
-def test_a_saved_florence_answers_as_in_validation_whatever_decoding_its_base_asked_for(tiny, docs, tmp_path):
+def test_a_saved_florence_answers_as_in_validation_whatever_decoding_its_base_asked_for(
+    tiny, docs, tmp_path
+):
     base = shutil.copytree(tiny("florence2"), tmp_path / "base")
     beams = {
         "num_beams": 3,
@@ -92,7 +103,10 @@ def test_a_saved_florence_answers_as_in_validation_whatever_decoding_its_base_as
     }
     (base / "generation_config.json").write_text(json.dumps(beams))
     folder = train(base, docs, tmp_path / "run", "--lr", 0.003)
-    net, processor = (kind.from_pretrained(folder / "epoch_2") for kind in (AutoModelForImageTextToText, AutoProcessor))
+    net, processor = (
+        kind.from_pretrained(folder / "epoch_2")
+        for kind in (AutoModelForImageTextToText, AutoProcessor)
+    )
     examples = data.Splits(str(docs), sources.Options()).get("validation")
     for line in read_rows(folder / "predictions/docs.latest.jsonl"):
         inputs = plain_inputs(processor, examples.example(line["index"]), answered=False)
@@ -127,15 +141,39 @@ def test_a_fresh_process_with_only_the_libraries_gives_the_same_answers(tiny, do
         train(tiny("smolvlm"), docs, tmp_path / name, "--image-size", 32, *more)
         for name, more in (("full", ()), ("lora", ("--use-lora",)))
     ]
-    command = [sys.executable, "-I", "-c", STRANGER, docs, *(folder / "epoch_2" for folder in folders)]
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, cwd=tmp_path).stdout
-    ours = [row["prediction"] for folder in folders for row in read_rows(folder / "predictions/docs.latest.jsonl")]
+    command = [
+        sys.executable,
+        "-I",
+        "-c",
+        STRANGER,
+        docs,
+        *(folder / "epoch_2" for folder in folders),
+    ]
+    output = subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, text=True, cwd=tmp_path
+    ).stdout
+    ours = [
+        row["prediction"]
+        for folder in folders
+        for row in read_rows(folder / "predictions/docs.latest.jsonl")
+    ]
     assert list(map(json.loads, output.splitlines())) == ours
 
 
-def test_pushing_is_private_checked_first_and_leaves_the_training_state_at_home(tiny, docs, tmp_path):
+def test_pushing_is_private_checked_first_and_leaves_the_training_state_at_home(
+    tiny, docs, tmp_path
+):
     def push(repo, **environment):
-        words = argv(tiny("smolvlm"), docs, tmp_path / repo, "--use-lora", "--epochs", 1, "--push-to-hub", repo)
+        words = argv(
+            tiny("smolvlm"),
+            docs,
+            tmp_path / repo,
+            "--use-lora",
+            "--epochs",
+            1,
+            "--push-to-hub",
+            repo,
+        )
         return script("train_ddp.py", *words, env=hub.environment | environment)
 
     with fake_hub.serving(tmp_path) as hub:
@@ -151,19 +189,31 @@ def test_pushing_is_private_checked_first_and_leaves_the_training_state_at_home(
     assert not (tmp_path / "denied").exists() and not (tmp_path / "open").exists()
     assert hub.private["model"] is True
     assert (
-        hub.uploaded["adapter_model.safetensors"] == (tmp_path / "model/epoch_1/adapter_model.safetensors").read_bytes()
+        hub.uploaded["adapter_model.safetensors"]
+        == (tmp_path / "model/epoch_1/adapter_model.safetensors").read_bytes()
     )
-    assert "README.md" in hub.uploaded and not any(name.startswith(("optimizer", "training")) for name in hub.uploaded)
+    assert "README.md" in hub.uploaded and not any(
+        name.startswith(("optimizer", "training")) for name in hub.uploaded
+    )
     assert not any(
-        fake_hub.TOKEN.encode() in file.read_bytes() for file in (tmp_path / "model").rglob("*") if file.is_file()
+        fake_hub.TOKEN.encode() in file.read_bytes()
+        for file in (tmp_path / "model").rglob("*")
+        if file.is_file()
     )
 
 
 @pytest.mark.parametrize("mode", [(), ("--use-lora",)], ids=["full", "lora"])
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
-def test_the_code_on_a_model_card_gives_the_answer_of_evaluate(tiny, docs, tmp_path, capsys, family, mode):
+def test_the_code_on_a_model_card_gives_the_answer_of_evaluate(
+    tiny, docs, tmp_path, capsys, family, mode
+):
     rows = [
-        {"image": str(docs / f"images/{n}.png"), "question": "Who `sent` it?", "answer": answer, "system": "Be brief."}
+        {
+            "image": str(docs / f"images/{n}.png"),
+            "question": "Who `sent` it?",
+            "answer": answer,
+            "system": "Be brief.",
+        }
         for n, answer in enumerate(["Amber Works", "9.00"])
     ]
     dataset = write_rows(tmp_path / "rows.jsonl", rows * 2)
@@ -183,7 +233,11 @@ def test_the_code_on_a_model_card_gives_the_answer_of_evaluate(tiny, docs, tmp_p
     code = (checkpoint / "README.md").read_text().partition("```python")[2].partition("```")[0]
     capsys.readouterr()
     exec(code, names := {"NAME": checkpoint, "IMAGE": Image.open(image := docs / "images/1.png")})
-    assert names["image"].size == (90, 90) and "Who `sent` it?" in names["text"] and "Be brief." in names["text"]
+    assert (
+        names["image"].size == (90, 90)
+        and "Who `sent` it?" in names["text"]
+        and "Be brief." in names["text"]
+    )
     plain = capsys.readouterr().out
     words = ["--model", checkpoint, "--image", image, "--precision", "fp32"]
     run(list(map(str, words)), main=evaluate.main)

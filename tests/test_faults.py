@@ -12,7 +12,8 @@ from contextlib import contextmanager, suppress
 import pytest
 from support import ROOT, argv, assert_same_weights, finish, metrics, start, train, without
 
-from vlm_ddp import checkpoints, launch
+from vlm_ddp.parallel import launch
+from vlm_ddp.run import checkpoints
 
 pytestmark = pytest.mark.slow
 KILLS = 25  # in each of four set-ups
@@ -20,17 +21,35 @@ KILLS = 25  # in each of four set-ups
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("mode", [(), ("--use-lora",)], ids=["full", "lora"])
-def test_runs_killed_at_random_moments_end_on_the_unbroken_weights(tiny, docs, tmp_path, monkeypatch, ranks, mode):
+def test_runs_killed_at_random_moments_end_on_the_unbroken_weights(
+    tiny, docs, tmp_path, monkeypatch, ranks, mode
+):
     """Dropout is on, every step is saved, and each run starts with an empty cache. Kills may repeat in a run."""
-    more = (*mode, "--dropout", 0.1, "--global-batch-size", 4, "--save-steps", 1, "--epochs", 3, "--eval-steps", 3)
+    more = (
+        *mode,
+        "--dropout",
+        0.1,
+        "--global-batch-size",
+        4,
+        "--save-steps",
+        1,
+        "--epochs",
+        3,
+        "--eval-steps",
+        3,
+    )
 
     def attempt(folder, kill_after=None):
         """(whether it was killed, seconds since its folder was set up)"""
         starts = folder / "starts.jsonl"
         before = starts.stat().st_size if starts.exists() else 0
         with launch.meeting_point():
-            processes = start(argv(tiny("smolvlm"), docs, folder, *more), ranks, log=tmp_path / "log")
-            while processes[0].is_alive() and not (starts.exists() and starts.stat().st_size > before):
+            processes = start(
+                argv(tiny("smolvlm"), docs, folder, *more), ranks, log=tmp_path / "log"
+            )
+            while processes[0].is_alive() and not (
+                starts.exists() and starts.stat().st_size > before
+            ):
                 time.sleep(0.002)
             began = time.time()
             processes[0].join(kill_after)
@@ -49,7 +68,10 @@ def test_runs_killed_at_random_moments_end_on_the_unbroken_weights(tiny, docs, t
         monkeypatch.setenv("VLM_DDP_CACHE", str(tmp_path / f"cache{runs}"))
         folder = tmp_path / f"run{runs}"
         while attempt(folder, rng.uniform(0, duration * 0.6) if kills < KILLS else None)[0]:
-            kills, in_saves = kills + 1, in_saves + any(draft.is_dir() for draft in folder.glob(".draft-*"))
+            kills, in_saves = (
+                kills + 1,
+                in_saves + any(draft.is_dir() for draft in folder.glob(".draft-*")),
+            )
         assert_same_weights(folder / "epoch_3", whole / "epoch_3")
         assert metrics(folder) == metrics(whole)
     print(f"\n{kills} kills, {in_saves} of them inside a save, in {runs} runs on {ranks} ranks")
@@ -78,9 +100,23 @@ def two_hosts():
             subprocess.run(["ip", "netns", "delete", name])
 
 
-@pytest.mark.skipif(os.geteuid() or not shutil.which("ip"), reason="network namespaces need root and iproute2")
-def test_a_link_cut_between_two_hosts_gives_a_clear_failure_and_then_an_exact_resume(tiny, docs, tmp_path):
-    more = ("--use-lora", "--global-batch-size", 4, "--epochs", 30, "--timeout-minutes", 0.2, "--val-metrics", "loss")
+@pytest.mark.skipif(
+    os.geteuid() or not shutil.which("ip"), reason="network namespaces need root and iproute2"
+)
+def test_a_link_cut_between_two_hosts_gives_a_clear_failure_and_then_an_exact_resume(
+    tiny, docs, tmp_path
+):
+    more = (
+        "--use-lora",
+        "--global-batch-size",
+        4,
+        "--epochs",
+        30,
+        "--timeout-minutes",
+        0.2,
+        "--val-metrics",
+        "loss",
+    )
     whole = train(tiny("florence2"), docs, tmp_path / "whole", *more, ranks=2)
     words = argv(tiny("florence2"), docs, folder := tmp_path / "run", *more)
     words = without(words, "--nproc")
@@ -91,8 +127,22 @@ def test_a_link_cut_between_two_hosts_gives_a_clear_failure_and_then_an_exact_re
         processes = [
             subprocess.Popen(
                 [
-                    *("ip", "netns", "exec", names[host], sys.executable, "-m", "torch.distributed.run", "--nnodes=2"),
-                    *(f"--node-rank={host}", "--master-addr=10.99.0.1", ROOT / "train_ddp.py", *words),
+                    *(
+                        "ip",
+                        "netns",
+                        "exec",
+                        names[host],
+                        sys.executable,
+                        "-m",
+                        "torch.distributed.run",
+                        "--nnodes=2",
+                    ),
+                    *(
+                        f"--node-rank={host}",
+                        "--master-addr=10.99.0.1",
+                        ROOT / "train_ddp.py",
+                        *words,
+                    ),
                 ],
                 env=os.environ | {"VLM_DDP_CACHE": str(tmp_path / f"cache{host}")},
                 stdout=subprocess.PIPE,

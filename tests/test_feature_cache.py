@@ -11,7 +11,7 @@ from support import FAMILIES, NO_DROPOUT, Parts, assert_same_weights, metrics, t
 
 import data
 import models
-from vlm_ddp.batch import Request
+from vlm_ddp.inputs.micro_batch import Request
 
 
 def entries(cache):
@@ -31,9 +31,13 @@ def looks(monkeypatch):
     return keys
 
 
-@pytest.mark.parametrize("more", [("--use-lora",), ("--freeze", "vision")], ids=["after the projector", "before it"])
+@pytest.mark.parametrize(
+    "more", [("--use-lora",), ("--freeze", "vision")], ids=["after the projector", "before it"]
+)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_cold_warm_and_no_cache_give_the_same_bits_with_drop_path_on(tiny, docs, tmp_path, empty_cache, family, more):
+def test_cold_warm_and_no_cache_give_the_same_bits_with_drop_path_on(
+    tiny, docs, tmp_path, empty_cache, family, more
+):
     more = (*more, "--dropout", 0.3, "--precision", "bf16", "--val-metrics", "loss")
     without = train(tiny(family), docs, tmp_path / "without", *more, "--no-feature-cache")
     assert not entries(empty_cache)
@@ -57,8 +61,13 @@ def test_ranks_and_workers_share_it(tiny, docs, tmp_path, empty_cache, looks):
     assert not looks
 
 
-def test_images_that_will_not_come_again_and_a_tower_that_trains_are_not_cached(tiny, docs, tmp_path, empty_cache):
-    rows = [{"image": str(docs / f"images/{n}.png"), "question": "Who?", "answer": "x"} for n in range(8)]
+def test_images_that_will_not_come_again_and_a_tower_that_trains_are_not_cached(
+    tiny, docs, tmp_path, empty_cache
+):
+    rows = [
+        {"image": str(docs / f"images/{n}.png"), "question": "Who?", "answer": "x"}
+        for n in range(8)
+    ]
     train(
         tiny("smolvlm"),
         write_rows(tmp_path / "r.jsonl", rows),
@@ -74,8 +83,13 @@ def test_images_that_will_not_come_again_and_a_tower_that_trains_are_not_cached(
 
 def test_past_the_budget_training_computes(tiny, docs, tmp_path, empty_cache):
     limited = train(tiny("smolvlm"), docs, tmp_path / "limited", "--use-lora", "--cache-gb", 8e-6)
-    assert 0 < len(entries(empty_cache)) < 8 and sum(file.stat().st_size for file in entries(empty_cache)) <= 8000
-    assert metrics(limited) == metrics(train(tiny("smolvlm"), docs, tmp_path / "whole", "--use-lora"))
+    assert (
+        0 < len(entries(empty_cache)) < 8
+        and sum(file.stat().st_size for file in entries(empty_cache)) <= 8000
+    )
+    assert metrics(limited) == metrics(
+        train(tiny("smolvlm"), docs, tmp_path / "whole", "--use-lora")
+    )
 
 
 def test_damaged_entries_are_computed_again(tiny, docs, tmp_path, empty_cache, looks):
@@ -84,16 +98,23 @@ def test_damaged_entries_are_computed_again(tiny, docs, tmp_path, empty_cache, l
     cut.write_bytes(cut.read_bytes()[:300])
     zeroed.write_bytes(zeroed.read_bytes()[:-200] + bytes(200))
     empty.write_bytes(b"")
-    assert metrics(train(tiny("smolvlm"), docs, tmp_path / "second", "--use-lora")) == metrics(first)
+    assert metrics(train(tiny("smolvlm"), docs, tmp_path / "second", "--use-lora")) == metrics(
+        first
+    )
     assert len(looks) == 8 + 3
 
 
-def test_entries_that_no_run_has_used_for_longest_make_room(tiny, docs, tmp_path, empty_cache, looks):
+def test_entries_that_no_run_has_used_for_longest_make_room(
+    tiny, docs, tmp_path, empty_cache, looks
+):
     train(tiny("smolvlm"), docs, tmp_path / "old", "--use-lora")
     budget = ("--cache-gb", 1.05e-9 * sum(file.stat().st_size for file in entries(empty_cache)))
     for name in ("cold", "warm"):
         train(tiny("smolvlm"), docs, tmp_path / name, "--use-lora", "--image-size", 32, *budget)
-    assert len(looks) == 16 and sum(file.stat().st_size for file in entries(empty_cache)) <= 1e9 * budget[1]
+    assert (
+        len(looks) == 16
+        and sum(file.stat().st_size for file in entries(empty_cache)) <= 1e9 * budget[1]
+    )
 
 
 def test_other_weights_of_the_tower_have_entries_of_their_own(tiny, docs, tmp_path, empty_cache):
@@ -101,7 +122,9 @@ def test_other_weights_of_the_tower_have_entries_of_their_own(tiny, docs, tmp_pa
     for name in ("", "model.text_model.norm.weight", "model.vision_model.post_layernorm.bias"):
         model = shutil.copytree(tiny("smolvlm"), tmp_path / f"model{name}")
         tensors = load_file(model / "model.safetensors")
-        save_file(tensors | ({name: tensors[name] + 0.001} if name else {}), model / "model.safetensors")
+        save_file(
+            tensors | ({name: tensors[name] + 0.001} if name else {}), model / "model.safetensors"
+        )
         train(model, docs, tmp_path / f"run{name}", "--use-lora", "--val-metrics", "loss")
         counts.append(len(entries(empty_cache)))
     assert counts == [8, 8, 16]
@@ -110,7 +133,7 @@ def test_other_weights_of_the_tower_have_entries_of_their_own(tiny, docs, tmp_pa
 def rotate_in_the_collator(monkeypatch):
     def rotated(self, picture, pages, again, epoch=0):
         image = picture.open().rotate(random.Random(picture.digest() + str(epoch)).uniform(-20, 20))
-        pages[picture] = dataclasses.replace(self.prompter.page(image, picture.digest()), keep=True)
+        pages[picture] = dataclasses.replace(self.encoder.page(image, picture.digest()), keep=True)
         return pages[picture]
 
     monkeypatch.setattr(data.Collator, "page", rotated)
@@ -120,7 +143,9 @@ def in_the_tower(change):
     def edit(monkeypatch):
         tower = models.VisionLanguageModel.tower
         monkeypatch.setattr(
-            models.VisionLanguageModel, "tower", lambda self, pixels, pages: tower(self, change(self, pixels), pages)
+            models.VisionLanguageModel,
+            "tower",
+            lambda self, pixels, pages: tower(self, change(self, pixels), pages),
         )
 
     return edit
@@ -128,9 +153,15 @@ def in_the_tower(change):
 
 EDITS = {
     "rotation in the collator": rotate_in_the_collator,
-    "np.random in augment": lambda patch: patch.setattr(data, "augment", lambda i, *_: i.rotate(np.random.rand() * 30)),
-    "a mirror in the tower": in_the_tower(lambda model, pixels: pixels.flip(-1) if model.training else pixels),
-    "noise in the tower": in_the_tower(lambda model, pixels: pixels + model.training * torch.randn_like(pixels)),
+    "np.random in augment": lambda patch: patch.setattr(
+        data, "augment", lambda i, *_: i.rotate(np.random.rand() * 30)
+    ),
+    "a mirror in the tower": in_the_tower(
+        lambda model, pixels: pixels.flip(-1) if model.training else pixels
+    ),
+    "noise in the tower": in_the_tower(
+        lambda model, pixels: pixels + model.training * torch.randn_like(pixels)
+    ),
 }
 
 
@@ -139,7 +170,11 @@ def test_no_edit_makes_the_cache_serve_the_features_of_other_pixels(
     tiny, docs, tmp_path, empty_cache, monkeypatch, edit
 ):
     def result(name, *more):
-        return metrics(train(tiny("smolvlm"), docs, tmp_path / name, "--use-lora", "--val-metrics", "loss", *more))
+        return metrics(
+            train(
+                tiny("smolvlm"), docs, tmp_path / name, "--use-lora", "--val-metrics", "loss", *more
+            )
+        )
 
     plain = result("plain", "--no-feature-cache")
     with monkeypatch.context() as patch:
@@ -151,23 +186,50 @@ def test_no_edit_makes_the_cache_serve_the_features_of_other_pixels(
     assert result("warm") == edited
 
 
-def test_augmentation_is_the_same_on_any_ranks_and_after_a_resume_and_spares_validation(tiny, docs, tmp_path):
-    more = ("--use-lora", *NO_DROPOUT, "--global-batch-size", 4, "--lr", 1e-4, "--val-metrics", "loss")
+def test_augmentation_is_the_same_on_any_ranks_and_after_a_resume_and_spares_validation(
+    tiny, docs, tmp_path
+):
+    more = (
+        "--use-lora",
+        *NO_DROPOUT,
+        "--global-batch-size",
+        4,
+        "--lr",
+        1e-4,
+        "--val-metrics",
+        "loss",
+    )
     plain = metrics(train(tiny("smolvlm"), docs, tmp_path / "plain", *more))
     one = train(tiny("smolvlm"), docs, tmp_path / "one", *more, "--augment")
     assert metrics(one)[0] == plain[0] and metrics(one)[1] != plain[1]
-    two = train(tiny("smolvlm"), docs, tmp_path / "two", *more, "--augment", "--num-workers", 1, ranks=2)
+    two = train(
+        tiny("smolvlm"), docs, tmp_path / "two", *more, "--augment", "--num-workers", 1, ranks=2
+    )
     assert_same_weights(one / "epoch_2", two / "epoch_2", 1e-5)
-    resumed = train(tiny("smolvlm"), docs, tmp_path / "resumed", *more, "--augment", "--resume-from", one / "epoch_1")
+    resumed = train(
+        tiny("smolvlm"),
+        docs,
+        tmp_path / "resumed",
+        *more,
+        "--augment",
+        "--resume-from",
+        one / "epoch_1",
+    )
     assert_same_weights(one / "epoch_2", resumed / "epoch_2")
 
 
-def test_augmentation_differs_by_epoch_and_does_not_tilt_a_page_whose_answers_hold_boxes(tiny, docs, tmp_path):
+def test_augmentation_differs_by_epoch_and_does_not_tilt_a_page_whose_answers_hold_boxes(
+    tiny, docs, tmp_path
+):
     def pixels(answer, epoch):
-        rows = write_rows(tmp_path / "r.jsonl", [{"image": "grey.png", "question": "Where?", "answer": answer}])
+        rows = write_rows(
+            tmp_path / "r.jsonl", [{"image": "grey.png", "question": "Where?", "answer": answer}]
+        )
         collator = Parts(tiny("florence2"), rows, "--augment").collator
         return collator[Request(np.array([0]), np.array([False]), epoch)].batches[0].pages[0].pixels
 
     Image.new("RGB", (200, 200), "grey").save(tmp_path / "grey.png")
     assert not torch.equal(pixels("x", 0), pixels("x", 1))
-    assert pixels("x", 0)[0, 0].std() > 0.01 > pixels("x<loc_1><loc_2><loc_3><loc_4>", 0)[0, 0].std()  # white corners
+    assert (
+        pixels("x", 0)[0, 0].std() > 0.01 > pixels("x<loc_1><loc_2><loc_3><loc_4>", 0)[0, 0].std()
+    )  # white corners

@@ -14,11 +14,13 @@ from hypothesis import strategies as st
 from support import Parts, metrics, noise, read_rows, train, write_rows
 
 import data
-from vlm_ddp import files, flags, formats
-from vlm_ddp.columns import Reading
-from vlm_ddp.errors import BadRow, UserError
-from vlm_ddp.example import IMAGE
-from vlm_ddp.sources import Options
+from vlm_ddp import flags
+from vlm_ddp.dataset.example import IMAGE
+from vlm_ddp.dataset.readers import files
+from vlm_ddp.dataset.rows import formats
+from vlm_ddp.dataset.rows.columns import Reading
+from vlm_ddp.dataset.sources import Options
+from vlm_ddp.util.errors import BadRow, UserError
 
 ANSWERS = ["007", "9.00", "N/A", "None", "1/2/2018", 'a, "b"; c\td\né']
 FLAT = [
@@ -43,7 +45,10 @@ SHAPES = {
         "image": i,
         "conversations": [{"from": "human", "value": f"{q}\n<image>"}, {"from": "gpt", "value": a}],
     },
-    "trl": lambda i, q, a: {"images": [i], "messages": [typed("user", q, True), typed("assistant", a)]},
+    "trl": lambda i, q, a: {
+        "images": [i],
+        "messages": [typed("user", q, True), typed("assistant", a)],
+    },
     "trl completion": lambda i, q, a: {
         "image": i,
         "prompt": [typed("user", q, True)],
@@ -52,9 +57,15 @@ SHAPES = {
     "trl strings": lambda i, q, a: {"images": [i], "prompt": q, "completion": a},
     "swift, one path": lambda i, q, a: {
         "images": i,
-        "messages": [{"role": "user", "content": f"<image>{q}"}, {"role": "assistant", "content": a}],
+        "messages": [
+            {"role": "user", "content": f"<image>{q}"},
+            {"role": "assistant", "content": a},
+        ],
     },
-    "cauldron": lambda i, q, a: {"images": [i], "texts": [{"user": q, "assistant": a, "source": "x"}]},
+    "cauldron": lambda i, q, a: {
+        "images": [i],
+        "texts": [{"user": q, "assistant": a, "source": "x"}],
+    },
 }
 
 
@@ -67,7 +78,10 @@ def folder(docs, tmp_path):
 def write(path, rows):
     cells = [
         list(rows[0]),
-        *([v if isinstance(v, str) else json.dumps(v, default=str) for v in row.values()] for row in rows),
+        *(
+            [v if isinstance(v, str) else json.dumps(v, default=str) for v in row.values()]
+            for row in rows
+        ),
     ]
     if path.suffix == ".jsonl":
         write_rows(path, rows)
@@ -91,14 +105,17 @@ def read(path, **options):
     assert not [fault for source in examples.sources for fault in source.faults]
     found = map(examples.example, range(len(examples)))
     return [
-        ([p.digest() for p in e.images], e.turns, int(group)) for e, group in zip(found, examples.groups, strict=True)
+        ([p.digest() for p in e.images], e.turns, int(group))
+        for e, group in zip(found, examples.groups, strict=True)
     ]
 
 
 @pytest.fixture
 def clean(folder):
     examples = read(write(folder / "clean.jsonl", FLAT))
-    assert [turns for _, turns, _ in examples] == [((IMAGE + row["question"], row["answer"]),) for row in FLAT]
+    assert [turns for _, turns, _ in examples] == [
+        ((IMAGE + row["question"], row["answer"]),) for row in FLAT
+    ]
     assert [group for _, _, group in examples] == [0, 0, 1, 1, 2, 2]
     return examples
 
@@ -106,25 +123,43 @@ def clean(folder):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".parquet"])
 def test_every_row_format_gives_the_same_examples(folder, clean, shape, suffix):
-    assert read(write(folder / f"rows{suffix}", [SHAPES[shape](*row.values()) for row in FLAT])) == clean
+    assert (
+        read(write(folder / f"rows{suffix}", [SHAPES[shape](*row.values()) for row in FLAT]))
+        == clean
+    )
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("suffix", [".csv", ".tsv", ".xlsx"])
 def test_sheets_give_the_same_examples(folder, clean, shape, suffix):
-    assert read(write(folder / f"rows{suffix}", [SHAPES[shape](*row.values()) for row in FLAT])) == clean
+    assert (
+        read(write(folder / f"rows{suffix}", [SHAPES[shape](*row.values()) for row in FLAT]))
+        == clean
+    )
 
 
-def test_embedded_images_image_folders_mappings_and_an_image_root_give_the_same_examples_and_loss(tiny, folder, clean):
-    embedded = [row | {"image": {"bytes": (folder / row["image"]).read_bytes(), "path": None}} for row in FLAT]
+def test_embedded_images_image_folders_mappings_and_an_image_root_give_the_same_examples_and_loss(
+    tiny, folder, clean
+):
+    embedded = [
+        row | {"image": {"bytes": (folder / row["image"]).read_bytes(), "path": None}}
+        for row in FLAT
+    ]
     assert read(write(folder / "embedded.parquet", embedded)) == clean
-    renamed = [{"file_name": row["image"][7:], "question": row["question"], "answer": row["answer"]} for row in FLAT]
+    renamed = [
+        {"file_name": row["image"][7:], "question": row["question"], "answer": row["answer"]}
+        for row in FLAT
+    ]
     assert read(write(folder / "images/metadata.csv", renamed).parent) == clean
     (folder / "elsewhere").mkdir()
     odd = write(
-        folder / "elsewhere/odd.csv", [dict(zip(("Scan", "Q", "A"), row.values(), strict=True)) for row in FLAT]
+        folder / "elsewhere/odd.csv",
+        [dict(zip(("Scan", "Q", "A"), row.values(), strict=True)) for row in FLAT],
     )
-    assert read(odd, columns={"image": "scan", "question": "q", "answer": "a"}, image_root=str(folder)) == clean
+    assert (
+        read(odd, columns={"image": "scan", "question": "q", "answer": "a"}, image_root=str(folder))
+        == clean
+    )
     chat = write(folder / "chat.json", [SHAPES["marker last"](*row.values()) for row in FLAT])
     paths = (folder / "clean.jsonl", folder / "embedded.parquet", folder / "images", chat)
     assert len({Parts(tiny("smolvlm"), path).loss_and_gradients()[0].item() for path in paths}) == 1
@@ -156,13 +191,19 @@ def test_a_sheet_saved_in_any_usual_way_keeps_its_text(
             *(row for a in answers for row in (["a.png", "Who?", a], [])),
         ]
     )
-    (path := tmp_path_factory.getbasetemp() / "any.csv").write_bytes((mark + sheet.getvalue()).encode())
-    assert [formats.parse(row, Reading(sheet=True))[0].answers[0] for row in files.read(path)] == answers
+    (path := tmp_path_factory.getbasetemp() / "any.csv").write_bytes(
+        (mark + sheet.getvalue()).encode()
+    )
+    assert [
+        formats.parse(row, Reading(sheet=True))[0].answers[0] for row in files.read(path)
+    ] == answers
 
 
 @given(
     st.lists(
-        st.dictionaries(st.text(max_size=3), st.text(st.characters(codec="utf-8")), max_size=2), min_size=1, max_size=4
+        st.dictionaries(st.text(max_size=3), st.text(st.characters(codec="utf-8")), max_size=2),
+        min_size=1,
+        max_size=4,
     ),
     st.booleans(),
     st.booleans(),
@@ -178,7 +219,8 @@ def test_json_rows_come_back_as_written(tmp_path_factory, rows, as_array, ascii_
 def test_json_numbers_reach_the_model_as_typed(folder):
     (path := folder / "n.jsonl").write_text(
         "".join(
-            f'{{"image": "images/0.png", "question": "Q?", "answer": {a}}}\n' for a in ("9.00", "0", "1e3", "false")
+            f'{{"image": "images/0.png", "question": "Q?", "answer": {a}}}\n'
+            for a in ("9.00", "0", "1e3", "false")
         )
     )
     assert [turns[0][1] for _, turns, _ in read(path)] == ["9.00", "0", "1e3", "false"]
@@ -206,7 +248,9 @@ DAY = datetime.datetime(2018, 2, 1, 14, 5)
         ("#DIV/0!", "General", None),
     ],
 )
-def test_a_workbook_cell_is_what_excel_shows_or_an_error_that_names_it(tmp_path, value, form, shown):
+def test_a_workbook_cell_is_what_excel_shows_or_an_error_that_names_it(
+    tmp_path, value, form, shown
+):
     book = openpyxl.Workbook()
     for row in (["Receipts"], [], ["Image", "Total"], ["a.png", value]):
         book.active.append(row)
@@ -219,7 +263,9 @@ def test_a_workbook_cell_is_what_excel_shows_or_an_error_that_names_it(tmp_path,
             files.read(path)
 
 
-def test_a_sheet_with_a_column_per_field_asks_for_each_and_an_empty_cell_means_none(tiny, folder, capsys):
+def test_a_sheet_with_a_column_per_field_asks_for_each_and_an_empty_cell_means_none(
+    tiny, folder, capsys
+):
     (path := folder / "fields.csv").write_text(
         "File;Invoice_Date;Total;Who paid?\nimages/0.png;1/2/2018;9,00;N/A\nimages/1.png;;007;\n"
     )
@@ -233,18 +279,33 @@ def test_a_sheet_with_a_column_per_field_asks_for_each_and_an_empty_cell_means_n
     ]
     assert len(read(path, fields=("total",))) == 2
     assert len(read(path, skip_empty_cells=True)) == 4
-    more = ("--val-dataset", path, "--max-steps", 40, "--lr", 0.01, "--batch-size", 6, "--eval-steps", 99)
+    more = (
+        "--val-dataset",
+        path,
+        "--max-steps",
+        40,
+        "--lr",
+        0.01,
+        "--batch-size",
+        6,
+        "--eval-steps",
+        99,
+    )
     (folder / "same.yaml").write_text(f"sources: [{{dataset: {path}, size: 240}}]")
     run = train(tiny("smolvlm"), folder / "same.yaml", folder / "run", *more)
     assert "1 empty cells under 'Who paid?'" in capsys.readouterr().out
     lines = read_rows(run / "predictions/fields.latest.jsonl")
-    assert [(line["prediction"], line["anls"]) for line in lines if line["answers"] == [""]] == [("", 1)] * 2
+    assert [(line["prediction"], line["anls"]) for line in lines if line["answers"] == [""]] == [
+        ("", 1)
+    ] * 2
     assert [line["anls"] for line in read_rows(run / "predictions/fields.before.jsonl")][3] == 0
 
 
 def test_captions_draw_their_prompts_from_a_file(folder):
     (prompts := folder / "prompts.txt").write_text("\ufeffDescribe it.\r\n\r\nWhat is this?\r\n")
-    path = write(folder / "c.jsonl", [{"image": "images/0.png", "caption": f"page {n}"} for n in range(20)])
+    path = write(
+        folder / "c.jsonl", [{"image": "images/0.png", "caption": f"page {n}"} for n in range(20)]
+    )
     assert {turns[0][0][1:] for _, turns, _ in read(path, prompts_file=str(prompts))} == {
         "Describe it.",
         "What is this?",
@@ -282,12 +343,17 @@ def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch):
 
 def test_a_hub_row_cannot_name_a_file_of_the_user():
     with pytest.raises(BadRow, match="outside the download"):
-        formats.parse({"image": "../private.png", "question": "Q?"}, Reading("/downloads", confined=("/downloads/",)))
+        formats.parse(
+            {"image": "../private.png", "question": "Q?"},
+            Reading("/downloads", confined=("/downloads/",)),
+        )
 
 
 def test_one_message_lists_every_bad_row_and_skipping_is_counted(tiny, folder, capsys):
     noise(0, (300, 300)).save(folder / "cut.jpg")
-    (folder / "cut.jpg").write_bytes((content := (folder / "cut.jpg").read_bytes())[: len(content) // 2])
+    (folder / "cut.jpg").write_bytes(
+        (content := (folder / "cut.jpg").read_bytes())[: len(content) // 2]
+    )
     good = FLAT[0]
     faults = {
         "cut.jpg is damaged": good | {"image": "cut.jpg"},
@@ -308,8 +374,13 @@ def test_one_message_lists_every_bad_row_and_skipping_is_counted(tiny, folder, c
     train(tiny("smolvlm"), path, folder / "run", "--no-validation", status=2)
     lines = capsys.readouterr().err.splitlines()
     for row, cause in [*enumerate(faults, 2), (20, "not valid JSON")]:
-        assert any(f"rows.jsonl, row {row}: " in line and cause in line for line in lines), (cause, lines)
-    train(tiny("smolvlm"), path, folder / "run", "--no-validation", "--skip-bad-rows", "--epochs", 1)
+        assert any(f"rows.jsonl, row {row}: " in line and cause in line for line in lines), (
+            cause,
+            lines,
+        )
+    train(
+        tiny("smolvlm"), path, folder / "run", "--no-validation", "--skip-bad-rows", "--epochs", 1
+    )
     assert "Skipping 13 bad rows" in capsys.readouterr().out
 
 
@@ -318,7 +389,9 @@ def load(*words):
 
 
 def images_of(examples):
-    return {picture.digest() for n in range(len(examples)) for picture in examples.example(n).images}
+    return {
+        picture.digest() for n in range(len(examples)) for picture in examples.example(n).images
+    }
 
 
 @pytest.fixture
@@ -352,37 +425,55 @@ def test_a_split_that_we_make_keeps_copies_of_an_image_together_whatever_the_see
 
 def test_a_split_by_column_keeps_each_value_in_one_part(many):
     splits = data.Splits(str(many), Options(split_ratios=(5, 2, 1), split_by="vendor"))
-    vendors = [{int(row) % 8 for row in splits.get(name).index["row"]} for name in ("train", "validation", "test")]
+    vendors = [
+        {int(row) % 8 for row in splits.get(name).index["row"]}
+        for name in ("train", "validation", "test")
+    ]
     assert all(vendors) and sum(map(len, vendors)) == len(set().union(*vendors)) == 8
 
 
 def test_images_in_both_training_and_validation_are_reported(tiny, many, capsys):
     rows = [{"image": f"{n}.png", "question": "Q?", "answer": "x"} for n in range(80)]
-    own, held = write_rows(many.parent / "own.jsonl", rows[:10]), write_rows(many.parent / "held.jsonl", rows[47:55])
+    own, held = (
+        write_rows(many.parent / "own.jsonl", rows[:10]),
+        write_rows(many.parent / "held.jsonl", rows[47:55]),
+    )
     train(tiny("smolvlm"), own, many.parent / "run", "--val-dataset", held, "--max-steps", 1)
-    assert "3 images of the validation set held are in the training set too" in capsys.readouterr().out
+    assert (
+        "3 images of the validation set held are in the training set too" in capsys.readouterr().out
+    )
 
 
-def test_a_mixture_has_its_proportions_and_validation_sets_and_does_not_depend_on_ranks_or_a_resume(tiny, docs, many):
+def test_a_mixture_has_its_proportions_and_validation_sets_and_does_not_depend_on_ranks_or_a_resume(
+    tiny, docs, many
+):
     (path := many.parent / "mix.yaml").write_text(
         f"sources:\n- {{dataset: {docs}, weight: 3}}\n- {{dataset: many.jsonl, weight: 1, max-rows: 10}}\n"
         f"epoch_size: 20\nvalidation: {{pages: {docs}, held: {docs / 'test.jsonl'}}}\n"
     )
     train_set, sets = load("--dataset", path)
-    assert (train_set.quotas, {name: len(own) for name, own in sets.items()}) == ([15, 5], {"pages": 7, "held": 2})
+    assert (train_set.quotas, {name: len(own) for name, own in sets.items()}) == (
+        [15, 5],
+        {"pages": 7, "held": 2},
+    )
     one = train(tiny("smolvlm"), path, many.parent / "one", "--save-steps", 7)
     two = train(tiny("smolvlm"), path, many.parent / "two", "--global-batch-size", 4, ranks=2)
     assert [row["train_loss"] for row in metrics(two)[1:]] == pytest.approx(
         [row["train_loss"] for row in metrics(one)[1:]], abs=1e-4
     )
-    assert metrics(train(tiny("smolvlm"), path, many.parent / "resumed", "--resume-from", one / "step_7")) == metrics(
-        one
-    )
+    assert metrics(
+        train(tiny("smolvlm"), path, many.parent / "resumed", "--resume-from", one / "step_7")
+    ) == metrics(one)
 
 
 @pytest.mark.parametrize(
     "sources",
-    ["[]", "[{dataset: demo, weight: -1}]", "[{dataset: demo, wieght: 1}]", "[demo, {dataset: demo, weight: 1}]"],
+    [
+        "[]",
+        "[{dataset: demo, weight: -1}]",
+        "[{dataset: demo, wieght: 1}]",
+        "[demo, {dataset: demo, weight: 1}]",
+    ],
 )
 def test_a_faulty_mixture_is_refused(tmp_path, sources):
     (path := tmp_path / "mix.yaml").write_text(f"sources: {sources}")

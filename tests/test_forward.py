@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from support import FAMILIES, MAIN_FAMILIES, Parts, assert_equals_plain, plain_inputs, write_rows
 from torch.utils.flop_counter import FlopCounterMode
 
-from vlm_ddp import attention, cpu, memory, packing
+from vlm_ddp.inputs import packing
+from vlm_ddp.nets import attention, cpu
+from vlm_ddp.parallel import layers
 
 
 @pytest.mark.parametrize("more", [(), ("--use-lora",)], ids=["full", "lora"])
@@ -23,7 +25,15 @@ def test_loss_and_gradients_equal_the_plain_ones(tiny, docs, family, more):
         ("--attention", "eager"),
         ("--freeze", "vision"),
         ("--dora",),
-        ("--use-lora", "--lora-targets", "vision", "language", "lm_head", "--unfreeze", "projector"),
+        (
+            "--use-lora",
+            "--lora-targets",
+            "vision",
+            "language",
+            "lm_head",
+            "--unfreeze",
+            "projector",
+        ),
     ],
     ids=lambda more: " ".join(map(str, more)),
 )
@@ -33,13 +43,28 @@ def test_no_option_changes_the_result(tiny, docs, family, more):
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_vl"])
-def test_conversations_several_images_and_text_alone_equal_the_plain_ones(tiny, docs, tmp_path, family):
+def test_conversations_several_images_and_text_alone_equal_the_plain_ones(
+    tiny, docs, tmp_path, family
+):
     def chat(*texts, images=(), system=None):
-        messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
-        return {"messages": messages, "images": [str(docs / f"images/{n}.png") for n in images], "system": system}
+        messages = [
+            {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)
+        ]
+        return {
+            "messages": messages,
+            "images": [str(docs / f"images/{n}.png") for n in images],
+            "system": system,
+        }
 
     rows = [
-        chat("<image>Who sent it?", "Amber Works", "And when?", "1/2/2018", images=[0], system="Be brief."),
+        chat(
+            "<image>Who sent it?",
+            "Amber Works",
+            "And when?",
+            "1/2/2018",
+            images=[0],
+            system="Be brief.",
+        ),
         chat("<image>Who sent it?", "Birch", images=[0]),
         chat("Is<image>like<image>at all?", "no", images=[0, 1]),
         chat("<image>First?", "x", "<image>Second?", "y", images=[2, 1]),
@@ -50,11 +75,13 @@ def test_conversations_several_images_and_text_alone_equal_the_plain_ones(tiny, 
 
 def test_florence_labels_are_shifted_once(tiny, docs):
     parts = Parts(tiny("florence2"), docs)
-    inputs = plain_inputs(parts.prompter.processor, parts.examples.example(0))
+    inputs = plain_inputs(parts.encoder.processor, parts.examples.example(0))
     labels = inputs.pop("labels")
     ours = parts.model(parts.share([0]).batches[0])
     parts.model.net.set_attn_implementation("sdpa")
-    logits = parts.model.net(**inputs, decoder_input_ids=torch.cat([torch.tensor([[2]]), labels[:, :-1]], 1)).logits
+    logits = parts.model.net(
+        **inputs, decoder_input_ids=torch.cat([torch.tensor([[2]]), labels[:, :-1]], 1)
+    ).logits
     by_hand = -sum(logits[0, n].log_softmax(-1)[label] for n, label in enumerate(labels[0]))
     torch.testing.assert_close(ours, by_hand)
 
@@ -62,10 +89,15 @@ def test_florence_labels_are_shifted_once(tiny, docs):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_tower_sees_each_image_once_and_no_padding_tile(tiny, docs, family):
     parts, seen = Parts(tiny(family), docs), []
-    parts.model.part("vision").register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    parts.model.part("vision").register_forward_pre_hook(
+        lambda _, inputs: seen.append(len(inputs[0]))
+    )
     (batch,) = parts.share().batches
     parts.model(batch)
-    alone = [parts.prompter.page(parts.examples.example(n).images[0].open()).pixels for n in parts.examples.firsts()]
+    alone = [
+        parts.encoder.page(parts.examples.example(n).images[0].open()).pixels
+        for n in parts.examples.firsts()
+    ]
     assert len(batch.numbers) == 13 and len(alone) == 5
     assert seen == [sum(map(len, alone))]
 
@@ -79,7 +111,7 @@ def test_a_row_holds_each_prefix_once_and_logits_come_only_at_answers(tiny, docs
     assert (
         len(features)
         == len(features.unique())
-        == sum(page.tokens.count(parts.prompter.image_token) for page in batch.pages)
+        == sum(page.tokens.count(parts.encoder.image_token) for page in batch.pages)
     )
     assert len(batch.inputs.ids) < share.tokens * 0.6
     assert rows == [share.targets]
@@ -88,12 +120,21 @@ def test_a_row_holds_each_prefix_once_and_logits_come_only_at_answers(tiny, docs
 def test_passes_respect_the_bounds_on_tokens_and_images(tiny, docs):
     by_tokens = Parts(tiny("smolvlm"), docs, "--pack-tokens", 120).share().batches
     assert len(by_tokens) > 1 and max(len(batch.inputs.ids) for batch in by_tokens) <= 120
-    assert [len(batch.pages) for batch in Parts(tiny("smolvlm"), docs, "--pack-images", 2).share().batches] == [2, 2, 1]
+    assert [
+        len(batch.pages)
+        for batch in Parts(tiny("smolvlm"), docs, "--pack-images", 2).share().batches
+    ] == [2, 2, 1]
 
 
 def test_attention_grows_with_the_number_of_groups_and_not_its_square(tiny, tmp_path):
     rows = [{"question": f"{n} " * 20, "answer": "x"} for n in range(100, 196)]
-    parts = Parts(tiny("smolvlm"), write_rows(tmp_path / "text.jsonl", rows), "--attention", "eager", "--use-lora")
+    parts = Parts(
+        tiny("smolvlm"),
+        write_rows(tmp_path / "text.jsonl", rows),
+        "--attention",
+        "eager",
+        "--use-lora",
+    )
 
     def flops(count):
         with FlopCounterMode(display=False) as counter:
@@ -104,7 +145,9 @@ def test_attention_grows_with_the_number_of_groups_and_not_its_square(tiny, tmp_
 
 
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
-def test_a_chunked_loss_and_checkpointed_activations_change_nothing_even_with_dropout(tiny, docs, family, monkeypatch):
+def test_a_chunked_loss_and_checkpointed_activations_change_nothing_even_with_dropout(
+    tiny, docs, family, monkeypatch
+):
     parts = Parts(
         tiny(family),
         docs,
@@ -121,12 +164,14 @@ def test_a_chunked_loss_and_checkpointed_activations_change_nothing_even_with_dr
     def measure():
         torch.manual_seed(1)
         kept = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.nbytes) or t, lambda t: t):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: kept.append(t.nbytes) or t, lambda t: t
+        ):
             return parts.loss_and_gradients(), sum(kept)
 
     before, large = measure()
-    monkeypatch.setattr(memory, "LOGITS_AT_ONCE", 5 * parts.model.net.lm_head.out_features)
-    memory.checkpoint_activations(parts.model)
+    monkeypatch.setattr(layers, "LOGITS_AT_ONCE", 5 * parts.model.net.lm_head.out_features)
+    layers.checkpoint_activations(parts.model)
     after, small = measure()
     torch.testing.assert_close(after, before, atol=1e-6, rtol=1e-5)
     assert small < large / 3
@@ -140,24 +185,37 @@ def test_answers_equal_those_of_plain_generate(tiny, docs, family):
         for parameter in parts.model.part("language").parameters():
             parameter *= 4 if parameter.ndim > 1 else 1
     endless = parts.model.answer(batch, set())[1]
-    stop = {endless[0][1], endless[5][4], *parts.prompter.stop}  # so that they end at different times
+    stop = {
+        endless[0][1],
+        endless[5][4],
+        *parts.encoder.stop,
+    }  # so that they end at different times
     ours = parts.model.answer(batch, stop)[1]
     assert len(set(map(len, ours))) > 1 and len(set(map(tuple, ours))) > 3
     net.set_attn_implementation("sdpa")
     for number, answer in zip(batch.numbers, ours, strict=True):
-        inputs = plain_inputs(parts.prompter.processor, parts.examples.example(number), answered=False)
-        options = {"max_new_tokens": 8, "do_sample": False, "eos_token_id": list(stop), "forced_eos_token_id": None}
+        inputs = plain_inputs(
+            parts.encoder.processor, parts.examples.example(number), answered=False
+        )
+        options = {
+            "max_new_tokens": 8,
+            "do_sample": False,
+            "eos_token_id": list(stop),
+            "forced_eos_token_id": None,
+        }
         if family == "florence2":
-            plain = net.generate(**inputs, **options, decoder_input_ids=torch.tensor([[2, 0]]), suppress_tokens=[0])[
-                0, 2:
-            ]
+            plain = net.generate(
+                **inputs, **options, decoder_input_ids=torch.tensor([[2, 0]]), suppress_tokens=[0]
+            )[0, 2:]
         else:
             plain = net.generate(**inputs, **options)[0, inputs["input_ids"].shape[1] :]
         assert answer == plain.tolist()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("more", [(), ("--use-lora",), ("--freeze", "language")], ids=["full", "lora", "frozen"])
+@pytest.mark.parametrize(
+    "more", [(), ("--use-lora",), ("--freeze", "language")], ids=["full", "lora", "frozen"]
+)
 def test_bf16_stays_close_to_float32_and_trains_float32_weights(tiny, docs, family, more):
     exact, _ = Parts(tiny(family), docs, *more).loss_and_gradients()
     parts = Parts(tiny(family), docs, *more, dtype=torch.bfloat16)
@@ -173,7 +231,9 @@ def test_attention_by_head_equals_sdpa():
     for mask in (None, visible, torch.stack([visible[300], visible[500]])[:, None, None]):
         mask = None if mask is None else attention.additive(mask, torch.bfloat16)
         expected = F.scaled_dot_product_attention(q, k, v, mask)
-        torch.testing.assert_close(attention.auto(q, k, v, mask, 0.0, 0.25), expected, atol=0.03, rtol=0.02)
+        torch.testing.assert_close(
+            attention.auto(q, k, v, mask, 0.0, 0.25), expected, atol=0.03, rtol=0.02
+        )
 
 
 def test_fast_dropout_drops_at_its_rate_keeps_the_mean_and_follows_the_seed():
@@ -191,7 +251,9 @@ def test_fast_dropout_drops_at_its_rate_keeps_the_mean_and_follows_the_seed():
 
 def test_bart_drops_the_same_tensors_with_the_fast_dropout_as_without(tiny, docs, monkeypatch):
     def halve(values, p=0.5, training=True, **_):
-        return values * (1 - p * training) + p * training  # stands in for the random mask, and shows where it acts
+        return (
+            values * (1 - p * training) + p * training
+        )  # stands in for the random mask, and shows where it acts
 
     monkeypatch.setattr(F, "dropout", halve)
     monkeypatch.setattr(cpu, "dropout", halve)

@@ -12,8 +12,10 @@ from support import argv, metrics, noise, read_rows, run, train, without, write_
 
 import data
 import evaluate
-from vlm_ddp import checkpoints, export, weights
-from vlm_ddp.sources import Options
+from vlm_ddp import export
+from vlm_ddp.dataset.sources import Options
+from vlm_ddp.nets import model_files
+from vlm_ddp.run import checkpoints
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +34,9 @@ def sheet(path, scans, numbers):
 def sides(path, **options):
     source = data.Splits(str(path), Options(**options))
     parts = {name: source.get(name) for name in ("train", "validation", "test")}
-    return {part.example(n).answers[0]: name for name, part in parts.items() for n in range(len(part))}
+    return {
+        part.example(n).answers[0]: name for name, part in parts.items() for n in range(len(part))
+    }
 
 
 def score(model, output, *more, status=0):
@@ -64,9 +68,16 @@ def test_a_document_stays_on_one_side(tmp_path, suffix):
 
 
 def test_rows_that_share_one_of_their_images_stay_on_one_side(scans):
-    rows = [{"images": [f"{n}.png", f"{n + 1}.png"], "question": "Same?", "answer": n} for n in range(99) if n % 3 < 2]
+    rows = [
+        {"images": [f"{n}.png", f"{n + 1}.png"], "question": "Same?", "answer": n}
+        for n in range(99)
+        if n % 3 < 2
+    ]
     found = sides(write_rows(scans / "pairs.jsonl", rows), split_ratios=(1, 1, 0))
-    assert all(found[str(n)] == found[str(n + 1)] for n in range(0, 99, 3)) and len(set(found.values())) == 2
+    assert (
+        all(found[str(n)] == found[str(n + 1)] for n in range(0, 99, 3))
+        and len(set(found.values())) == 2
+    )
 
 
 def test_a_checkpoint_knows_its_training_images(tiny, scans, tmp_path, capsys):
@@ -78,7 +89,9 @@ def test_a_checkpoint_knows_its_training_images(tiny, scans, tmp_path, capsys):
     sheet(path, scans, range(1, 30))
     for model in (folder, tmp_path / "merged"):  # with other ratios too, here the default ones
         score(model, tmp_path / "drawn", "--dataset", path, "--split", "validation")
-        assert {line["answers"][0] for line in read_rows(tmp_path / "drawn/predictions.jsonl")} == held - {"0"}
+        assert {
+            line["answers"][0] for line in read_rows(tmp_path / "drawn/predictions.jsonl")
+        } == held - {"0"}
 
     capsys.readouterr()
     whole = score(folder, tmp_path / "whole", "--dataset", path)
@@ -89,9 +102,14 @@ def test_a_checkpoint_knows_its_training_images(tiny, scans, tmp_path, capsys):
     assert {line["answers"][0] for line in read_rows(second / "predictions/s.latest.jsonl")} <= held
 
 
-def test_a_resume_counts_replaced_images_keeps_them_on_their_side_and_refuses_many(tiny, scans, tmp_path, capsys):
+def test_a_resume_counts_replaced_images_keeps_them_on_their_side_and_refuses_many(
+    tiny, scans, tmp_path, capsys
+):
     own = shutil.copytree(scans, tmp_path / "scans")
-    path, more = sheet(tmp_path / "s.csv", own, range(40)), ("--split-ratios", "1,1", "--val-metrics", "loss")
+    path, more = (
+        sheet(tmp_path / "s.csv", own, range(40)),
+        ("--split-ratios", "1,1", "--val-metrics", "loss"),
+    )
     before = sides(path, split_ratios=(1, 1, 0))
     trained = [name for name, side in before.items() if side == "train"]
     train(tiny("smolvlm"), path, tmp_path / "run", *more, "--max-steps", 1)
@@ -122,18 +140,25 @@ def test_the_best_checkpoint_is_saved_kept_named_and_meant_by_the_run(
     folder = train(tiny("smolvlm"), docs, tmp_path / "run", *more)
     assert [path.name for path, _ in checkpoints.listed(folder)] == [best, "epoch_1", "epoch_2"]
     assert f"The best model is in {folder / best}," in capsys.readouterr().out
-    assert weights.locate(str(folder)).folder.name == best
+    assert model_files.locate(str(folder)).folder.name == best
 
 
 def test_a_checkpoint_knows_its_questions_and_the_length_of_its_answers(tiny, docs, tmp_path):
-    rows = [{"image": str(docs / f"images/{n}.png"), "question": "All of it?", "answer": "z " * 80} for n in range(3)]
+    rows = [
+        {"image": str(docs / f"images/{n}.png"), "question": "All of it?", "answer": "z " * 80}
+        for n in range(3)
+    ]
     rows.append(rows[0] | {"question": "Did Amber sign?"})
-    words = argv(tiny("smolvlm"), write_rows(tmp_path / "r.jsonl", rows), tmp_path / "run", "--no-validation")
+    words = argv(
+        tiny("smolvlm"), write_rows(tmp_path / "r.jsonl", rows), tmp_path / "run", "--no-validation"
+    )
     run(without(words, "--max-new-tokens"))
     job = evaluate.prepare(
-        evaluate.flags.parse_evaluate(["--model", str(tmp_path / "run"), "--image", rows[0]["image"]])
+        evaluate.flags.parse_evaluate(
+            ["--model", str(tmp_path / "run"), "--image", rows[0]["image"]]
+        )
     )
-    assert job.task.max_new_tokens > len(job.task.prompter.tokenizer("z " * 80).input_ids) > 128
+    assert job.task.max_new_tokens > len(job.task.encoder.tokenizer("z " * 80).input_ids) > 128
     assert [question for question, _, _ in job.examples] == ["All of it?"]
     assert "Amber" not in (tmp_path / "run/epoch_2/README.md").read_text()
 
@@ -160,24 +185,36 @@ def test_an_adapter_outlives_the_checkpoint_that_it_was_trained_from(tiny, docs,
 
 
 def test_only_the_shards_that_the_index_names_are_weights(tiny, tmp_path):
-    weights.load(weights.locate(str(tiny("smolvlm")))).save_pretrained(tmp_path, max_shard_size="100KB")
-    before = weights.locate(str(tmp_path)).fingerprint()
+    model_files.load(model_files.locate(str(tiny("smolvlm")))).save_pretrained(
+        tmp_path, max_shard_size="100KB"
+    )
+    before = model_files.locate(str(tmp_path)).fingerprint()
     (tmp_path / "consolidated.safetensors").write_bytes(b"the same in another layout")
-    assert len(weights.weight_files(tmp_path)) > 1 and weights.locate(str(tmp_path)).fingerprint() == before
+    assert (
+        len(model_files.weight_files(tmp_path)) > 1
+        and model_files.locate(str(tmp_path)).fingerprint() == before
+    )
 
 
-def test_evaluating_overwrites_nothing_and_finds_an_unwritable_folder_first(tiny, docs, tmp_path, monkeypatch, capsys):
+def test_evaluating_overwrites_nothing_and_finds_an_unwritable_folder_first(
+    tiny, docs, tmp_path, monkeypatch, capsys
+):
     folder = train(tiny("smolvlm"), docs, tmp_path / "run", "--max-steps", 1)
     report = (folder / "report.html").read_bytes()
-    run(["--model", str(folder), "--dataset", str(docs), "--output", str(folder)], main=evaluate.main)
-    assert (folder / "report.html").read_bytes() == report and (folder / "evaluation/metrics.json").exists()
+    run(
+        ["--model", str(folder), "--dataset", str(docs), "--output", str(folder)],
+        main=evaluate.main,
+    )
+    assert (folder / "report.html").read_bytes() == report and (
+        folder / "evaluation/metrics.json"
+    ).exists()
 
     score(folder, output := tmp_path / "results", "--image", docs / "images")
     (output / "answers.csv").write_text("corrected")
     score(folder, output, "--image", docs / "images")
     assert [file.read_text() for file in output.glob("earlier-*/answers.csv")] == ["corrected"]
 
-    monkeypatch.delattr(weights, "load")
+    monkeypatch.delattr(model_files, "load")
     score(folder, output / "answers.csv/below", "--image", docs / "images", status=2)
     assert "can't write to --output" in capsys.readouterr().err
 
@@ -189,4 +226,6 @@ def test_an_export_to_a_full_disk_ends_with_one_line_and_leaves_nothing(tiny, tm
         run([model, "--output", str(tmp_path / "merged")], main=export.main, status=1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
-    assert capsys.readouterr().err.splitlines()[-1].startswith("error: can't write") and not list(tmp_path.iterdir())
+    assert capsys.readouterr().err.splitlines()[-1].startswith("error: can't write") and not list(
+        tmp_path.iterdir()
+    )

@@ -14,8 +14,8 @@ from support import metrics, noise, read_rows, run, script, train
 
 import data
 import evaluate
-from vlm_ddp.errors import UserError
-from vlm_ddp.sources import Options
+from vlm_ddp.dataset.sources import Options
+from vlm_ddp.util.errors import UserError
 
 STRING = datasets.Value("string")
 DOCVQA = datasets.Features(
@@ -29,7 +29,8 @@ DOCVQA = datasets.Features(
     answers=datasets.List(STRING),
 )
 PAIRED = datasets.Features(
-    images=datasets.List(datasets.Image()), texts=datasets.List(dict.fromkeys(("user", "assistant", "source"), STRING))
+    images=datasets.List(datasets.Image()),
+    texts=datasets.List(dict.fromkeys(("user", "assistant", "source"), STRING)),
 )
 
 
@@ -46,17 +47,27 @@ def repository(folder, features, configs):
             for n, rows in enumerate(shards):
                 (folder / config).mkdir(parents=True, exist_ok=True)
                 table = pa.Table.from_pylist(rows, features.arrow_schema)
-                pq.write_table(table, folder / config / f"{split}-{n:05}-of-{len(shards):05}.parquet")
+                pq.write_table(
+                    table, folder / config / f"{split}-{n:05}-of-{len(shards):05}.parquet"
+                )
         card.append(
-            {"config_name": config, "data_files": [{"split": split, "path": f"{config}/{split}-*"} for split in splits]}
+            {
+                "config_name": config,
+                "data_files": [{"split": split, "path": f"{config}/{split}-*"} for split in splits],
+            }
         )
     (folder / "README.md").write_text(f"---\n{yaml.safe_dump({'configs': card})}---\n")
 
 
 def paired(*seeds, answer="yes"):
-    texts = [{"user": f"Question {n} of {seeds[0]}?", "assistant": answer, "source": "x"} for n in range(3)]
+    texts = [
+        {"user": f"Question {n} of {seeds[0]}?", "assistant": answer, "source": "x"}
+        for n in range(3)
+    ]
     return {
-        "images": [png(seed) if seed >= 0 else {"bytes": None, "path": "/gone.png"} for seed in seeds],
+        "images": [
+            png(seed) if seed >= 0 else {"bytes": None, "path": "/gone.png"} for seed in seeds
+        ],
         "texts": texts,
     }
 
@@ -90,31 +101,44 @@ def copies(tmp_path_factory):
     )
     configs = {
         "ai2d": [[paired(n) for n in range(shard, shard + 20)] for shard in (0, 20, 40)],
-        "nlvr2": [[paired(100), paired(101, 102), paired(103, answer="z " * 300), paired(104), paired(0)]],
+        "nlvr2": [
+            [paired(100), paired(101, 102), paired(103, answer="z " * 300), paired(104), paired(0)]
+        ],
         "okvqa": [[paired(-1)]],
         "clevr_math": [[paired(-1)]],
     }
-    repository(root / "the_cauldron", PAIRED, {name: {"train": shards} for name, shards in configs.items()})
+    repository(
+        root / "the_cauldron", PAIRED, {name: {"train": shards} for name, shards in configs.items()}
+    )
     documents = [[paired(200), paired(201), paired(202, 203, 204), paired(205)]]
     repository(
-        root / "Docmatix", PAIRED, {"images": {"train": documents}, "zero-shot-exp": {"train": [documents[0][:2]]}}
+        root / "Docmatix",
+        PAIRED,
+        {"images": {"train": documents}, "zero-shot-exp": {"train": [documents[0][:2]]}},
     )
     return root
 
 
-def test_docvqa_groups_by_page_across_shards_and_no_image_is_decoded_for_any_index(copies, monkeypatch, empty_cache):
+def test_docvqa_groups_by_page_across_shards_and_no_image_is_decoded_for_any_index(
+    copies, monkeypatch, empty_cache
+):
     options = Options(data_dir=str(copies))
     with monkeypatch.context() as patch:
         patch.delattr(Image, "open")
         docvqa = data.DocVQADataset(split="train", options=options)
-        others = [kind(split="train", options=options) for kind in (data.TheCauldronDataset, data.VQAInstructDataset)]
+        others = [
+            kind(split="train", options=options)
+            for kind in (data.TheCauldronDataset, data.VQAInstructDataset)
+        ]
     assert docvqa.groups.tolist() == [0, 1, 2, 0, 1, 2]
     question, answer, image = docvqa[4]
     assert (question, answer, image.tobytes()) == ("Question 4?", "9.00", noise(1001).tobytes())
     assert docvqa.example(4).answers == ("9.00", "nine") and len(list(docvqa)) == 6
     assert [dataset[0][1] for dataset in others] == ["yes", "yes"]
     assert all(
-        isinstance(source.rows.table, datasets.table.ConcatenationTable | datasets.table.MemoryMappedTable)
+        isinstance(
+            source.rows.table, datasets.table.ConcatenationTable | datasets.table.MemoryMappedTable
+        )
         for source in others[0].sources
     )
 
@@ -125,7 +149,9 @@ def test_the_cauldron_uses_every_question_and_splits_by_image_even_across_config
         for split in ("train", "validation", "test")
     ]
     assert sum(map(len, parts)) == 3 * 65
-    train_images, *held = ({p.digest() for n in range(len(part)) for p in part.example(n).images} for part in parts)
+    train_images, *held = (
+        {p.digest() for n in range(len(part)) for p in part.example(n).images} for part in parts
+    )
     assert held[0] and not train_images & (held[0] | held[1])
     limited = data.TheCauldronDataset("train", ["ai2d"], Options(data_dir=str(copies), max_rows=30))
     assert {question for question, _, _ in limited} < {question for question, _, _ in parts[0]}
@@ -142,11 +168,17 @@ def test_the_cauldron_uses_every_question_and_splits_by_image_even_across_config
             ["cauldron", "docvqa"],
             ["2 configs", "1 rows (3 questions) with more than 1 images", "over the limit of 256"],
         ),
-        ("vqainstruct", ["vqainstruct", "docvqa"], ["1 rows (3 questions) with more than 1 images"]),
+        (
+            "vqainstruct",
+            ["vqainstruct", "docvqa"],
+            ["1 rows (3 questions) with more than 1 images"],
+        ),
         ("vqainstruct:zero-shot-exp", ["vqainstruct", "docvqa"], []),
     ],
 )
-def test_each_runs_on_florence_as_it_is_and_says_what_it_left_out(tiny, copies, tmp_path, capsys, dataset, names, said):
+def test_each_runs_on_florence_as_it_is_and_says_what_it_left_out(
+    tiny, copies, tmp_path, capsys, dataset, names, said
+):
     folder = train(
         tiny("florence2"),
         dataset,
@@ -159,7 +191,9 @@ def test_each_runs_on_florence_as_it_is_and_says_what_it_left_out(tiny, copies, 
         32,
         "--use-lora",
     )
-    assert [key.removesuffix("_val_anls") for key in metrics(folder)[-1] if key.endswith("_val_anls")] == names
+    assert [
+        key.removesuffix("_val_anls") for key in metrics(folder)[-1] if key.endswith("_val_anls")
+    ] == names
     output = capsys.readouterr().out
     assert all(words in output for words in said), output
 
@@ -184,7 +218,9 @@ def test_a_split_without_answers_gives_the_challenges_file(tiny, copies, tmp_pat
     assert json.loads((tmp_path / "metrics.json").read_text())["anls"] is None
 
 
-def test_a_row_limit_downloads_only_its_shards_says_how_much_and_then_works_offline(tiny, copies, tmp_path):
+def test_a_row_limit_downloads_only_its_shards_says_how_much_and_then_works_offline(
+    tiny, copies, tmp_path
+):
     def preview(dataset, **environment):
         words = (
             "--model",
@@ -201,7 +237,8 @@ def test_a_row_limit_downloads_only_its_shards_says_how_much_and_then_works_offl
 
     with fake_hub.serving(copies) as hub:
         named, by_id, absent = (
-            process.communicate()[0] for process in map(preview, ["cauldron:ai2d", "me/DocumentVQA", "me/absent"])
+            process.communicate()[0]
+            for process in map(preview, ["cauldron:ai2d", "me/DocumentVQA", "me/absent"])
         )
     assert "Downloading" in named and "kB of HuggingFaceM4/the_cauldron" in named, named
     assert {name for name in hub.downloaded if name.startswith("ai2d")} == {
@@ -210,7 +247,8 @@ def test_a_row_limit_downloads_only_its_shards_says_how_much_and_then_works_offl
     assert "6 questions on 3 images" in by_id, by_id
     assert len(absent.splitlines()) == 1 and "me/absent" in absent, absent
     offline, never = (
-        p.communicate()[0] for p in [preview(name, HF_HUB_OFFLINE="1") for name in ("cauldron:ai2d", "docvqa")]
+        p.communicate()[0]
+        for p in [preview(name, HF_HUB_OFFLINE="1") for name in ("cauldron:ai2d", "docvqa")]
     )
     assert offline.partition("training:")[2] == named.partition("training:")[2] != ""
     assert "HF_HUB_OFFLINE is set" in never
@@ -220,9 +258,23 @@ def test_a_hub_repository_of_sheets_keeps_its_text(tiny, tmp_path):
     (repo := tmp_path / "scans").mkdir()
     for n, split in enumerate(("train", "dev")):
         noise(n).save(repo / f"{n}.png")
-        (repo / f"{split}.csv").write_text(f"image,question,answer\n{n}.png,Number?,007\n{n}.png,Total?,9.00\n")
+        (repo / f"{split}.csv").write_text(
+            f"image,question,answer\n{n}.png,Number?,007\n{n}.png,Total?,9.00\n"
+        )
     with fake_hub.serving(tmp_path) as hub:
-        words = ("--model", tiny("smolvlm"), "--dataset", "me/scans", "--output", tmp_path, "--max-new-tokens", 1)
+        words = (
+            "--model",
+            tiny("smolvlm"),
+            "--dataset",
+            "me/scans",
+            "--output",
+            tmp_path,
+            "--max-new-tokens",
+            1,
+        )
         output = script("evaluate.py", *words, env=hub.environment).communicate()[0]
     assert "Downloading" in output, output
-    assert [row["answers"] for row in read_rows(tmp_path / "predictions.jsonl")] == [["007"], ["9.00"]]
+    assert [row["answers"] for row in read_rows(tmp_path / "predictions.jsonl")] == [
+        ["007"],
+        ["9.00"],
+    ]

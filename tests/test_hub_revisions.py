@@ -11,14 +11,15 @@ import pyarrow.parquet as pq
 import pytest
 from support import ROOT
 
-from vlm_ddp import hub, revisions
+from vlm_ddp.dataset import hub, revisions
 
 # Each line of input stands for one command. They share a process to spare its imports.
 READER = """
 import json, sys
 from huggingface_hub import HfFileSystem
-from vlm_ddp import revisions, hub
-from vlm_ddp.errors import UserError
+from vlm_ddp.dataset import revisions
+from vlm_ddp.dataset import hub
+from vlm_ddp.util.errors import UserError
 for line in sys.stdin:
     repo, pins = json.loads(line)
     hub.builder.cache_clear(), hub.listing.cache_clear(), HfFileSystem.clear_instance_cache()
@@ -43,7 +44,9 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="module")
 def read(server):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", READER], env=server.environment, cwd=ROOT, **pipes) as reader:
+    with subprocess.Popen(
+        [sys.executable, "-c", READER], env=server.environment, cwd=ROOT, **pipes
+    ) as reader:
 
         def read(name, pins=None, busy=lambda path: False):
             server.requests.clear()
@@ -57,7 +60,9 @@ def read(server):
 
 def write_shard(server, name, shard, numbers):
     (server.root / name / "data").mkdir(parents=True, exist_ok=True)
-    pq.write_table(pa.table({"n": numbers}), server.root / name / f"data/train-0000{shard}-of-00002.parquet")
+    pq.write_table(
+        pa.table({"n": numbers}), server.root / name / f"data/train-0000{shard}-of-00002.parquet"
+    )
 
 
 def conversions(server):

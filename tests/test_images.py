@@ -14,10 +14,11 @@ import xxhash
 from PIL import Image
 from support import noise
 
-from vlm_ddp import documents, images
-from vlm_ddp.errors import BadRow
-from vlm_ddp.images import Picture
-from vlm_ddp.video import Clip
+from vlm_ddp.dataset import documents
+from vlm_ddp.dataset.media import images
+from vlm_ddp.dataset.media.images import Picture
+from vlm_ddp.dataset.media.video import Clip
+from vlm_ddp.util.errors import BadRow
 
 # 64 x 32, red beside blue, noted as turned by a quarter. pi-heif has no encoder to make it with.
 HEIC = (
@@ -41,12 +42,19 @@ def colours(picture):
 
 def png(width, height, bits, colour_type, row, transparent=None):
     def chunk(kind, body):
-        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
 
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, bits, colour_type, 0, 0, 0))
     key = chunk(b"tRNS", transparent) if transparent else b""
     return Picture(
-        "x.png", b"\x89PNG\r\n\x1a\n" + header + key + chunk(b"IDAT", zlib.compress(b"\0" + row)) + chunk(b"IEND", b"")
+        "x.png",
+        b"\x89PNG\r\n\x1a\n"
+        + header
+        + key
+        + chunk(b"IDAT", zlib.compress(b"\0" + row))
+        + chunk(b"IEND", b""),
     )
 
 
@@ -72,7 +80,9 @@ def png(width, height, bits, colour_type, row, transparent=None):
 def test_a_photo_comes_upright(kind, orientation, stored):
     upright = noise(0, (3, 2)).resize((96, 64), Image.Resampling.BILINEAR)
     (exif := Image.Exif())[0x0112] = orientation
-    image = saved(upright.transpose(Image.Transpose[stored]) if stored else upright, kind, exif=exif).open()
+    image = saved(
+        upright.transpose(Image.Transpose[stored]) if stored else upright, kind, exif=exif
+    ).open()
     assert np.abs(np.asarray(image, int) - np.asarray(upright)).mean() < 4
 
 
@@ -88,7 +98,11 @@ def test_16_bit_grey_is_scaled_and_not_clipped(kind):
 def test_transparency_of_every_kind_lies_on_white():
     white, black = [255] * 3, [0] * 3
     assert colours(
-        saved(Image.fromarray(np.array([[[0, 0, 0, 0], [0, 0, 0, 255]]], np.uint8)), "WEBP", lossless=True)
+        saved(
+            Image.fromarray(np.array([[[0, 0, 0, 0], [0, 0, 0, 255]]], np.uint8)),
+            "WEBP",
+            lossless=True,
+        )
     ) == [white, black]
     assert colours(png(2, 1, 8, 4, bytes([0, 0, 0, 128]))) == [white, [127] * 3]
     assert colours(png(2, 1, 4, 0, b"\x30", b"\0\3")) == [white, black]
@@ -99,14 +113,22 @@ def test_transparency_of_every_kind_lies_on_white():
 
 @pytest.mark.parametrize("kind", ["JPEG", "TIFF"])
 def test_cmyk_keeps_its_colours(kind):
-    assert colours(saved(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), kind))[0] == pytest.approx([255, 0, 0], abs=3)
+    assert colours(saved(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), kind))[0] == pytest.approx(
+        [255, 0, 0], abs=3
+    )
 
 
 @pytest.mark.parametrize("kind", ["PDF", "TIFF"])
 def test_a_document_of_several_pages_needs_its_page_named(tmp_path, kind):
     first, second = Image.new("RGB", (40, 60), "red"), Image.new("RGB", (40, 60), "blue")
-    pages = {page: saved(first, kind, page, save_all=True, append_images=[second]) for page in (None, 1, 2, 3)}
-    assert colours(pages[2])[5] == pytest.approx([0, 0, 255], abs=3) and pages[1].digest() != pages[2].digest()
+    pages = {
+        page: saved(first, kind, page, save_all=True, append_images=[second])
+        for page in (None, 1, 2, 3)
+    }
+    assert (
+        colours(pages[2])[5] == pytest.approx([0, 0, 255], abs=3)
+        and pages[1].digest() != pages[2].digest()
+    )
     assert colours(saved(first, kind))[5] == pytest.approx([255, 0, 0], abs=3)
     with pytest.raises(BadRow, match="has 2 pages"):
         pages[None].open()

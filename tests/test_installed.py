@@ -12,7 +12,7 @@ import sys
 import pytest
 from support import ROOT, metrics
 
-from vlm_ddp import scripts_folder
+from vlm_ddp.util import scripts_folder
 
 pytestmark = pytest.mark.wheel
 BIN = ROOT / ".venv-lowest" / "bin"
@@ -20,7 +20,9 @@ BIN = ROOT / ".venv-lowest" / "bin"
 
 def call(*words, cwd):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(list(map(str, words)), cwd=cwd, env=environment, text=True, capture_output=True)
+    done = subprocess.run(
+        list(map(str, words)), cwd=cwd, env=environment, text=True, capture_output=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -28,14 +30,22 @@ def call(*words, cwd):
 @pytest.fixture(scope="module", params=["wheel", "git"])
 def installed(request, tmp_path_factory):
     source = tmp_path_factory.mktemp("source") / "vlm-ddp"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "model_checkpoints"))
+    shutil.copytree(
+        ROOT,
+        source,
+        ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "model_checkpoints"),
+    )
     shutil.copy(ROOT / ".gitignore", source)
     if request.param == "wheel":
-        call(sys.executable, "-m", "build", "--outdir", source / "dist", cwd=source)  # through a source archive
+        call(
+            sys.executable, "-m", "build", "--outdir", source / "dist", cwd=source
+        )  # through a source archive
         (package,) = source.glob("dist/*.whl")
     else:
         for words in (["init"], ["add", "."], ["commit", "-m", "All"]):
-            call("git", "-c", "user.name=test", "-c", "user.email=test@localhost", *words, cwd=source)
+            call(
+                "git", "-c", "user.name=test", "-c", "user.email=test@localhost", *words, cwd=source
+            )
         package = f"git+file://{source}"
     call(BIN / "pip", "uninstall", "-y", "vlm-ddp", cwd=source.parent)
     call(BIN / "pip", "install", package, cwd=source.parent)
@@ -43,24 +53,65 @@ def installed(request, tmp_path_factory):
     return BIN / "vlm-ddp"
 
 
-def test_the_command_trains_and_evaluates_on_two_ranks_beside_the_evaluate_package(installed, tmp_path):
-    assert "site-packages" in call(BIN / "python", "-c", "import evaluate; print(evaluate.__file__)", cwd=tmp_path)
-    words = ["--dataset", "demo", "--max-rows", 16, "--nproc", 2, "--max-new-tokens", 3, "--precision", "fp32"]
-    output = call(installed, "train", *words, "--model", "random:smolvlm", "--use-lora", "--epochs", 1, cwd=tmp_path)
+def test_the_command_trains_and_evaluates_on_two_ranks_beside_the_evaluate_package(
+    installed, tmp_path
+):
+    assert "site-packages" in call(
+        BIN / "python", "-c", "import evaluate; print(evaluate.__file__)", cwd=tmp_path
+    )
+    words = [
+        "--dataset",
+        "demo",
+        "--max-rows",
+        16,
+        "--nproc",
+        2,
+        "--max-new-tokens",
+        3,
+        "--precision",
+        "fp32",
+    ]
+    output = call(
+        installed,
+        "train",
+        *words,
+        "--model",
+        "random:smolvlm",
+        "--use-lora",
+        "--epochs",
+        1,
+        cwd=tmp_path,
+    )
     (folder,) = tmp_path.glob("model_checkpoints/[!.]*")
-    assert "on 2 ranks" in output and output.splitlines()[-1].startswith("  vlm-ddp evaluate --model")
+    assert "on 2 ranks" in output and output.splitlines()[-1].startswith(
+        "  vlm-ddp evaluate --model"
+    )
     call(installed, "evaluate", *words, "--model", folder, "--loss", cwd=tmp_path)
     scores = json.loads((tmp_path / "evaluation/metrics.json").read_text())
-    assert scores["loss"] == pytest.approx(metrics(folder)[-1]["demo_val_loss"], abs=1e-5) and scores["count"] == 16
+    assert (
+        scores["loss"] == pytest.approx(metrics(folder)[-1]["demo_val_loss"], abs=1e-5)
+        and scores["count"] == 16
+    )
     call(installed, "export", folder, "--output", "merged", cwd=tmp_path)
     assert (tmp_path / "merged/model.safetensors").exists()
 
 
 def test_recipes_and_tasks_ship_and_a_copy_is_whole(installed, tmp_path):
-    words = ["--config", "recipes/text_to_video_small.yaml", "--max-steps", 2, "--max-val-item-count", 1]
+    words = [
+        "--config",
+        "recipes/text_to_video_small.yaml",
+        "--max-steps",
+        2,
+        "--max-val-item-count",
+        1,
+    ]
     assert "Finished" in call(installed, "train", *words, "--report-to", "none", cwd=tmp_path)
     call(installed, "copy", "mine", cwd=tmp_path)
-    copied = {file.relative_to(tmp_path / "mine") for file in (tmp_path / "mine").rglob("*") if file.is_file()}
+    copied = {
+        file.relative_to(tmp_path / "mine")
+        for file in (tmp_path / "mine").rglob("*")
+        if file.is_file()
+    }
     assert copied == scripts_folder.sources().keys()
     flags = tmp_path / "mine/vlm_ddp/flags.py"
     flags.write_text(flags.read_text().replace("passes over the data", "my own words"))

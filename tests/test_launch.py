@@ -16,7 +16,8 @@ import torch
 from support import ROOT, argv, finish, metrics, start, train
 
 import train_ddp
-from vlm_ddp import checkpoints, launch, machine
+from vlm_ddp.parallel import launch, machine
+from vlm_ddp.run import checkpoints
 
 
 def in_a_shell(words, on_hangup=signal.SIG_DFL, stderr=None, spawns=False):
@@ -33,7 +34,16 @@ def in_a_shell(words, on_hangup=signal.SIG_DFL, stderr=None, spawns=False):
 def endless_run(tiny, docs, tmp_path, output, ranks=1, nproc=1, **shell):
     mixture = tmp_path / "long.yaml"
     mixture.write_text(f"sources: [{{dataset: {docs}, size: 100000}}]")
-    words = argv(tiny("smolvlm"), mixture, tmp_path / "run", "--num-workers", 1, "--no-validation", "--nproc", nproc)
+    words = argv(
+        tiny("smolvlm"),
+        mixture,
+        tmp_path / "run",
+        "--num-workers",
+        1,
+        "--no-validation",
+        "--nproc",
+        nproc,
+    )
     with launch.meeting_point():
         processes = start(words, ranks, partial(in_a_shell, spawns=nproc > 1, **shell), log=output)
         try:
@@ -75,7 +85,9 @@ def pipe(tmp_path):
 
 
 @pytest.mark.parametrize("nproc", [1, 2])
-def test_a_dropped_terminal_saves_and_no_temporary_file_holds_the_data(tiny, docs, tmp_path, monkeypatch, nproc):
+def test_a_dropped_terminal_saves_and_no_temporary_file_holds_the_data(
+    tiny, docs, tmp_path, monkeypatch, nproc
+):
     temporary = tmp_path / "tmp"
     temporary.mkdir()
     monkeypatch.setenv("TMPDIR", str(temporary))
@@ -114,7 +126,9 @@ def test_under_nohup_the_run_goes_on(tiny, docs, tmp_path, pipe):
 
 def under_torchrun(folder):
     local_rank = os.environ["LOCAL_RANK"]
-    os.environ.update(TORCHELASTIC_ERROR_FILE=f"{folder}/{local_rank}/error.json", LOCAL_WORLD_SIZE="3")
+    os.environ.update(
+        TORCHELASTIC_ERROR_FILE=f"{folder}/{local_rank}/error.json", LOCAL_WORLD_SIZE="3"
+    )
     job = "private text " * 100_000  # more than a pipe holds
     with launch.prepared(lambda _: job if local_rank == "0" else None, None) as given:
         assert not [file for file in folder.rglob("*") if file.is_file()]
@@ -126,9 +140,13 @@ def test_under_torchrun_one_rank_prepares_and_the_job_is_in_no_file(tmp_path):
 
 
 @pytest.mark.parametrize("torchrun", [False, True])
-def test_gpus_that_torch_cannot_use_are_refused_with_the_cause(tiny, docs, tmp_path, monkeypatch, capsys, torchrun):
+def test_gpus_that_torch_cannot_use_are_refused_with_the_cause(
+    tiny, docs, tmp_path, monkeypatch, capsys, torchrun
+):
     def is_available():
-        warnings.warn("CUDA initialization: The NVIDIA driver on your system is too old", stacklevel=1)
+        warnings.warn(
+            "CUDA initialization: The NVIDIA driver on your system is too old", stacklevel=1
+        )
         return False
 
     model = tiny("smolvlm")
@@ -151,9 +169,13 @@ def test_gpus_that_torch_cannot_use_are_refused_with_the_cause(tiny, docs, tmp_p
         ("10.99.0.2", "10.99.0.1", None),
     ],
 )
-def test_a_host_whose_name_means_loopback_gets_an_interface(tmp_path, monkeypatch, host, master, chosen):
+def test_a_host_whose_name_means_loopback_gets_an_interface(
+    tmp_path, monkeypatch, host, master, chosen
+):
     routes = tmp_path / "route"
-    routes.write_text("header\neth0 00000000 0100A8C0 3 0 0 0 00000000\nwire 0000630A 00000000 1 0 0 0 00FFFFFF\n")
+    routes.write_text(
+        "header\neth0 00000000 0100A8C0 3 0 0 0 00000000\nwire 0000630A 00000000 1 0 0 0 00FFFFFF\n"
+    )
     monkeypatch.setattr(machine, "ROUTES", routes)
     monkeypatch.setattr(socket, "gethostname", lambda: host)
     monkeypatch.setattr(os, "environ", {})
@@ -187,11 +209,15 @@ assert bitsandbytes.functional.has_avx512bf16()
 
 
 @pytest.mark.parametrize(
-    ("first", "asked"), [("", ""), ("import kernels", ""), ("", "1")], ids=["default", "imported first", "asked"]
+    ("first", "asked"),
+    [("", ""), ("import kernels", ""), ("", "1")],
+    ids=["default", "imported first", "asked"],
 )
 def test_bitsandbytes_fetches_no_kernel_unless_asked(tmp_path, first, asked):
     pytest.importorskip("bitsandbytes")
-    (tmp_path / "kernels.py").write_text("def get_kernel(name, **options):\n    print('fetching', name)\n")
+    (tmp_path / "kernels.py").write_text(
+        "def get_kernel(name, **options):\n    print('fetching', name)\n"
+    )
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "USE_HUB_KERNELS": asked}
     command = [sys.executable, "-c", IMPORTS_ON_A_BF16_CPU.format(first=first)]
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)

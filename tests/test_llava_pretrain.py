@@ -4,10 +4,18 @@ import pytest
 import torch
 import transformers as hf
 from samples import write_tower
-from support import NO_DROPOUT, Parts, assert_equals_plain, metrics, plain_inputs, saved_weights, train
+from support import (
+    NO_DROPOUT,
+    Parts,
+    assert_equals_plain,
+    metrics,
+    plain_inputs,
+    saved_weights,
+    train,
+)
 
 from tasks import llava_pretrain
-from vlm_ddp import checkpoints
+from vlm_ddp.run import checkpoints
 
 PAIRS = [("clip", "mistral"), ("siglip", "mistral"), ("dinov2", "gpt2"), ("vit", "gpt2")]
 
@@ -18,7 +26,14 @@ def joining(tmp_path_factory):
 
     def words(vision="clip", language="mistral"):
         towers = [write_tower(name, folder / name) for name in (vision, language)]
-        return "--task", "llava_pretrain", "--vision-encoder", towers[0], "--language-model", towers[1]
+        return (
+            "--task",
+            "llava_pretrain",
+            "--vision-encoder",
+            towers[0],
+            "--language-model",
+            towers[1],
+        )
 
     return words
 
@@ -27,9 +42,14 @@ def joining(tmp_path_factory):
 def test_the_assembled_model_gives_the_plain_loss_and_keeps_the_language_model(docs, joining, pair):
     parts = Parts(None, docs, *(words := joining(*pair)))
     assert parts.model.trained == {"projector"}
-    assert len(parts.share([0]).batches[0].pages[0].tokens) == 16  # four by four patches, and no class token
+    assert (
+        len(parts.share([0]).batches[0].pages[0].tokens) == 16
+    )  # four by four patches, and no class token
     assert_equals_plain(parts)
-    original, ids = hf.AutoModelForCausalLM.from_pretrained(words[-1]), torch.tensor([[5, 9, 70, 33]])
+    original, ids = (
+        hf.AutoModelForCausalLM.from_pretrained(words[-1]),
+        torch.tensor([[5, 9, 70, 33]]),
+    )
     parts.model.net.set_attn_implementation("sdpa")
     torch.testing.assert_close(parts.model.net(ids).logits[..., :-1], original(ids).logits)
 
@@ -37,8 +57,12 @@ def test_the_assembled_model_gives_the_plain_loss_and_keeps_the_language_model(d
 def test_the_language_models_own_chat_template_is_kept(docs, joining):
     parts = Parts(None, docs, *joining())
     example = parts.examples.example(0)
-    text = parts.prompter.tokenizer.decode(plain_inputs(parts.prompter.processor, example)["input_ids"][0])
-    assert text.endswith(f"[INST] {'<image>' * 16}\n{example.question}[/INST] {example.answers[0]}</s>")
+    text = parts.encoder.tokenizer.decode(
+        plain_inputs(parts.encoder.processor, example)["input_ids"][0]
+    )
+    assert text.endswith(
+        f"[INST] {'<image>' * 16}\n{example.question}[/INST] {example.answers[0]}</s>"
+    )
 
 
 @pytest.mark.parametrize("pair", PAIRS[::2], ids=str)
@@ -46,21 +70,39 @@ def test_only_the_projector_trains_from_cached_tower_features_and_the_result_tra
     docs, joining, tmp_path, empty_cache, pair
 ):
     folder = train(None, docs, tmp_path / "run", *joining(*pair), "--lr", 1e-2, *NO_DROPOUT)
-    before, after = saved_weights(next(empty_cache.glob("assembled/*/"))), saved_weights(folder / "epoch_2")
+    before, after = (
+        saved_weights(next(empty_cache.glob("assembled/*/"))),
+        saved_weights(folder / "epoch_2"),
+    )
     assert {name for name in before if not torch.equal(before[name], after[name])} == {
         n for n in after if "projector" in n
     }
     assert len(list(empty_cache.glob("features/*/*"))) == 8
-    uncached = train(None, docs, tmp_path / "again", *joining(*pair), "--lr", 1e-2, *NO_DROPOUT, "--no-feature-cache")
+    uncached = train(
+        None,
+        docs,
+        tmp_path / "again",
+        *joining(*pair),
+        "--lr",
+        1e-2,
+        *NO_DROPOUT,
+        "--no-feature-cache",
+    )
     assert metrics(uncached) == metrics(folder)
 
-    net, report = hf.LlavaForConditionalGeneration.from_pretrained(folder / "epoch_2", output_loading_info=True)
+    net, report = hf.LlavaForConditionalGeneration.from_pretrained(
+        folder / "epoch_2", output_loading_info=True
+    )
     assert not any(report.values())
     example = Parts(folder, docs).examples.example(0)
-    assert net(**plain_inputs(hf.AutoProcessor.from_pretrained(folder / "epoch_2"), example)).loss.isfinite()
+    assert net(
+        **plain_inputs(hf.AutoProcessor.from_pretrained(folder / "epoch_2"), example)
+    ).loss.isfinite()
     for name, more in {"lora": ("--use-lora",), "full": ()}.items():
         rows = metrics(train(folder, docs, tmp_path / name, *more, *NO_DROPOUT))
-        assert rows[0]["docs_val_loss"] == pytest.approx(metrics(folder)[-1]["docs_val_loss"], abs=1e-5)
+        assert rows[0]["docs_val_loss"] == pytest.approx(
+            metrics(folder)[-1]["docs_val_loss"], abs=1e-5
+        )
         assert rows[-1]["epoch_train_loss"] < rows[4]["epoch_train_loss"]
 
 
@@ -69,13 +111,19 @@ def test_the_shuffled_loss_has_the_same_text_and_another_image(docs, joining):
     for number in range(len(parts.examples)):
         (right,) = parts.share([number]).batches
         wrong = llava_pretrain.with_other_images(parts.collator, [number])
-        assert torch.equal(right.inputs.ids, wrong.inputs.ids) and right.pages[0].key != wrong.pages[0].key
+        assert (
+            torch.equal(right.inputs.ids, wrong.inputs.ids)
+            and right.pages[0].key != wrong.pages[0].key
+        )
 
 
 def test_a_resume_with_another_tower_is_refused(docs, joining, tmp_path, capsys):
     folder = train(None, docs, tmp_path / "run", *joining(), "--max-steps", 1)
     train(None, docs, folder, *joining("siglip"), status=2)
-    assert "--vision-encoder was" in capsys.readouterr().err and checkpoints.newest(folder).name == "step_1"
+    assert (
+        "--vision-encoder was" in capsys.readouterr().err
+        and checkpoints.newest(folder).name == "step_1"
+    )
 
 
 @pytest.mark.parametrize(

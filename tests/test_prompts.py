@@ -2,7 +2,17 @@ import shutil
 
 import pytest
 from PIL import Image
-from support import FAMILIES, MAIN_FAMILIES, NO_DROPOUT, Parts, assert_equals_plain, read_rows, run, train, write_rows
+from support import (
+    FAMILIES,
+    MAIN_FAMILIES,
+    NO_DROPOUT,
+    Parts,
+    assert_equals_plain,
+    read_rows,
+    run,
+    train,
+    write_rows,
+)
 from transformers import AutoProcessor
 
 import evaluate
@@ -11,22 +21,32 @@ from vlm_ddp import export
 
 def one_row(tmp_path, docs, question, answer, **more):
     return write_rows(
-        tmp_path / "one.jsonl", [{"image": str(docs / "images/0.png"), "question": question, "answer": answer, **more}]
+        tmp_path / "one.jsonl",
+        [{"image": str(docs / "images/0.png"), "question": question, "answer": answer, **more}],
     )
 
 
 def encoded(parts):
     example = parts.examples.example(0)
-    return parts.prompter.encode(example, [parts.prompter.page(picture.open()) for picture in example.images])
+    return parts.encoder.encode(
+        example, [parts.encoder.page(picture.open()) for picture in example.images]
+    )
 
 
 @pytest.mark.parametrize(
     ("family", "trained"),
-    [("florence2", "<s>x</s>"), ("smolvlm", " x<end_of_utterance>"), ("llava", " x</s>"), ("qwen2_vl", "x<|im_end|>")],
+    [
+        ("florence2", "<s>x</s>"),
+        ("smolvlm", " x<end_of_utterance>"),
+        ("llava", " x</s>"),
+        ("qwen2_vl", "x<|im_end|>"),
+    ],
 )
-def test_after_a_long_prompt_only_the_answer_and_its_end_token_count(tiny, docs, tmp_path, family, trained):
+def test_after_a_long_prompt_only_the_answer_and_its_end_token_count(
+    tiny, docs, tmp_path, family, trained
+):
     parts = Parts(tiny(family), one_row(tmp_path, docs, "What is the total? " * 20, "x"))
-    assert parts.prompter.tokenizer.decode(parts.share().batches[0].inputs.targets) == trained
+    assert parts.encoder.tokenizer.decode(parts.share().batches[0].inputs.targets) == trained
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -35,18 +55,22 @@ def test_control_tokens_that_a_user_types_stay_text(tiny, docs, tmp_path, family
     parts = Parts(tiny(family), one_row(tmp_path, docs, typed, typed))
     (sequence,) = encoded(parts)
     answer = sequence.ids[sequence.trains].tolist()
-    assert parts.prompter.decode(answer) == typed
-    assert sum(token in parts.prompter.stop for token in answer) == 1
-    assert (sequence.ids == parts.prompter.image_token).sum() == sequence.pages[0].tokens.count(
-        parts.prompter.image_token
+    assert parts.encoder.decode(answer) == typed
+    assert sum(token in parts.encoder.stop for token in answer) == 1
+    assert (sequence.ids == parts.encoder.image_token).sum() == sequence.pages[0].tokens.count(
+        parts.encoder.image_token
     )
 
 
 def long_conversation(tmp_path, docs):
     texts = [text for n in range(14) for text in (f"Who sent number {n}, and when?", f"Amber {n}")]
-    turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    turns = [
+        {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)
+    ]
     turns[0]["content"] = "<image>" + turns[0]["content"]
-    return write_rows(tmp_path / "long.jsonl", [{"image": str(docs / "images/0.png"), "messages": turns}])
+    return write_rows(
+        tmp_path / "long.jsonl", [{"image": str(docs / "images/0.png"), "messages": turns}]
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -61,20 +85,29 @@ def test_the_length_limit_drops_whole_turns_and_counts_them(tiny, docs, tmp_path
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_prompt_that_is_too_long_loses_its_oldest_turns_and_keeps_its_question(tiny, docs, tmp_path, family):
+def test_a_prompt_that_is_too_long_loses_its_oldest_turns_and_keeps_its_question(
+    tiny, docs, tmp_path, family
+):
     parts = Parts(tiny(family), long_conversation(tmp_path, docs), "--max-length", 120)
     example = parts.examples.example(0)
-    prompt = parts.prompter.prompt(example, [parts.prompter.open(example.images[0])])
-    text = parts.prompter.decode(prompt.ids.tolist())
+    prompt = parts.encoder.prompt(example, [parts.encoder.open(example.images[0])])
+    text = parts.encoder.decode(prompt.ids.tolist())
     assert "Who sent number 13, and when?" in text and "number 0," not in text
-    assert prompt.cut and len(prompt.ids) <= 120 and parts.prompter.image_token in prompt.ids
+    assert prompt.cut and len(prompt.ids) <= 120 and parts.encoder.image_token in prompt.ids
 
 
 @pytest.mark.parametrize(
     ("family", "limit", "answer"),
-    [("smolvlm", 20, "x"), ("smolvlm", 60, "z " * 60), ("florence2", 6, "x"), ("florence2", 60, "z " * 60)],
+    [
+        ("smolvlm", 20, "x"),
+        ("smolvlm", 60, "z " * 60),
+        ("florence2", 6, "x"),
+        ("florence2", 60, "z " * 60),
+    ],
 )
-def test_a_limit_inside_the_image_or_the_answer_makes_a_bad_row(tiny, docs, tmp_path, capsys, family, limit, answer):
+def test_a_limit_inside_the_image_or_the_answer_makes_a_bad_row(
+    tiny, docs, tmp_path, capsys, family, limit, answer
+):
     train(
         tiny(family),
         one_row(tmp_path, docs, "Who?", answer),
@@ -94,11 +127,15 @@ def test_an_answer_never_trains_without_its_whole_question(tiny, docs, tmp_path,
     alone = one_row(tmp_path, docs, "z " * 600, "x")
     train(tiny(family), alone, tmp_path / "run", "--no-validation", status=2)
     assert "one.jsonl, row 1" in capsys.readouterr().err
-    rows = write_rows(tmp_path / "two.jsonl", [*read_rows(alone), read_rows(alone)[0] | {"question": "Who?"}])
+    rows = write_rows(
+        tmp_path / "two.jsonl", [*read_rows(alone), read_rows(alone)[0] | {"question": "Who?"}]
+    )
     assert [batch.numbers for batch in Parts(tiny(family), rows).share().batches] == [[1]]
     run = train(tiny(family), rows, tmp_path / "run", "--val-dataset", rows, "--epochs", 1)
     assert "1 turns of 1 examples are over the limit" in capsys.readouterr().out
-    assert (run / "train.log").read_text().count("1 prompts shortened") == 2  # validation still asks it
+    assert (run / "train.log").read_text().count(
+        "1 prompts shortened"
+    ) == 2  # validation still asks it
     assert read_rows(run / "metrics.jsonl")[-1]["two_val_count"] == 2
 
 
@@ -106,7 +143,7 @@ def test_an_answer_never_trains_without_its_whole_question(tiny, docs, tmp_path,
 def test_a_typed_unknown_token_is_kept(tiny, docs, tmp_path, family):
     parts = Parts(tiny(family), one_row(tmp_path, docs, "Who?", "a <unk> b"))
     (sequence,) = encoded(parts)
-    assert parts.prompter.decode(sequence.ids[sequence.trains].tolist()) == "a <unk> b"
+    assert parts.encoder.decode(sequence.ids[sequence.trains].tolist()) == "a <unk> b"
 
 
 def with_processor(model, folder, tokens=(), **settings):
@@ -118,39 +155,76 @@ def with_processor(model, folder, tokens=(), **settings):
 
 @pytest.mark.parametrize("mode", [(), ("--use-lora",)], ids=["full", "lora"])
 @pytest.mark.parametrize("family", ["florence2", "smolvlm", "qwen2_vl"])
-def test_new_tokens_are_single_tokens_that_train_and_are_saved(tiny, docs, tmp_path, capsys, family, mode):
+def test_new_tokens_are_single_tokens_that_train_and_are_saved(
+    tiny, docs, tmp_path, capsys, family, mode
+):
     processor = with_processor(tiny(family), tmp_path / "processor", ["<doctag>", "</doctag>"])
     rows = one_row(tmp_path, docs, "Who?", "<doctag>x</doctag>")
-    more = ("--processor", processor, "--no-validation", "--lr", 0.01, "--max-new-tokens", 8, *NO_DROPOUT, *mode)
+    more = (
+        "--processor",
+        processor,
+        "--no-validation",
+        "--lr",
+        0.01,
+        "--max-new-tokens",
+        8,
+        *NO_DROPOUT,
+        *mode,
+    )
     parts = Parts(tiny(family), rows, *more)
-    assert parts.prompter.tokenizer.convert_tokens_to_ids("<doctag>") in encoded(parts)[0].ids
+    assert parts.encoder.tokenizer.convert_tokens_to_ids("<doctag>") in encoded(parts)[0].ids
     assert_equals_plain(parts)
     for steps in (10, 30):  # the second start resumes
-        folder = train(tiny(family), rows, tmp_path / "run", *more, "--max-steps", steps, "--schedule", "constant")
+        folder = train(
+            tiny(family),
+            rows,
+            tmp_path / "run",
+            *more,
+            "--max-steps",
+            steps,
+            "--schedule",
+            "constant",
+        )
     run([str(folder), "--output", str(tmp_path / "merged")], main=export.main)
     capsys.readouterr()
     for model in (folder, tmp_path / "merged"):
-        words = ["--model", model, "--image", docs / "images/0.png", "--question", "Who?", "--precision", "fp32"]
+        words = [
+            "--model",
+            model,
+            "--image",
+            docs / "images/0.png",
+            "--question",
+            "Who?",
+            "--precision",
+            "fp32",
+        ]
         run(list(map(str, words)), main=evaluate.main)
         assert capsys.readouterr().out == "<doctag>x</doctag>\n"
 
 
 def test_a_size_that_a_processor_was_saved_with_gives_way_to_the_flag(tiny, docs, tmp_path):
     def tokens(processor):
-        return len(processor(text="<image>", images=[Image.open(docs / "images/2.png")]).input_ids[0])
+        return len(
+            processor(text="<image>", images=[Image.open(docs / "images/2.png")]).input_ids[0]
+        )
 
     model = shutil.copytree(tiny("smolvlm"), tmp_path / "model")
     with_processor(model, model, size={"longest_edge": 32})
-    small, large = (tokens(AutoProcessor.from_pretrained(folder)) for folder in (model, tiny("smolvlm")))
-    assert small == len(Parts(model, docs).prompter.largest_page.tokens) < large
-    folder = train(model, docs, tmp_path / "run", "--image-size", 64, "--use-lora", "--max-steps", 1)
+    small, large = (
+        tokens(AutoProcessor.from_pretrained(folder)) for folder in (model, tiny("smolvlm"))
+    )
+    assert small == len(Parts(model, docs).encoder.largest_image.tokens) < large
+    folder = train(
+        model, docs, tmp_path / "run", "--image-size", 64, "--use-lora", "--max-steps", 1
+    )
     run([str(folder), "--output", str(tmp_path / "merged")], main=export.main)
     assert tokens(AutoProcessor.from_pretrained(tmp_path / "merged")) == large
 
 
 def test_a_model_that_would_move_an_image_refuses_the_row(tiny, docs, tmp_path, capsys):
     rows = write_rows(
-        tmp_path / "r.jsonl", [{"image": str(docs / "images/0.png"), "instruction": "Is <image> red?", "output": "x"}]
+        tmp_path / "r.jsonl",
+        [{"image": str(docs / "images/0.png"), "instruction": "Is <image> red?", "output": "x"}],
     )
     model = shutil.copytree(tiny("llava"), tmp_path / "model")
     template = (model / "chat_template.jinja").read_text()  # LLaVA-1.5's own puts the images first
@@ -164,20 +238,33 @@ def test_a_model_that_would_move_an_image_refuses_the_row(tiny, docs, tmp_path, 
 
 def test_florence_task_prompts_and_location_tokens_keep_their_meaning(tiny, docs, tmp_path):
     parts = Parts(tiny("florence2"), one_row(tmp_path, docs, "<OD>", "cat<loc_1><loc_2>"))
-    (sequence,), tokenizer = encoded(parts), parts.prompter.tokenizer
-    expected = parts.prompter.processor(text="<OD>", images=parts.examples[0][2]).input_ids[0]
+    (sequence,), tokenizer = encoded(parts), parts.encoder.tokenizer
+    expected = parts.encoder.processor(text="<OD>", images=parts.examples[0][2]).input_ids[0]
     assert sequence.ids[~sequence.trains].tolist() == list(expected)
-    assert tokenizer.convert_ids_to_tokens(sequence.ids[-3:].tolist()) == ["<loc_1>", "<loc_2>", "</s>"]
-    assert parts.prompter.decode(sequence.ids[sequence.trains].tolist()) == "cat<loc_1><loc_2>"
+    assert tokenizer.convert_ids_to_tokens(sequence.ids[-3:].tolist()) == [
+        "<loc_1>",
+        "<loc_2>",
+        "</s>",
+    ]
+    assert parts.encoder.decode(sequence.ids[sequence.trains].tolist()) == "cat<loc_1><loc_2>"
 
 
 def test_florence_trains_each_turn_of_a_conversation_with_its_history(tiny, docs, tmp_path):
     turns = [
-        {"from": ("human", "gpt")[n % 2], "value": text} for n, text in enumerate(["Who?", "Amber", "When?", "May"])
+        {"from": ("human", "gpt")[n % 2], "value": text}
+        for n, text in enumerate(["Who?", "Amber", "When?", "May"])
     ]
     parts = Parts(
         tiny("florence2"),
-        write_rows(tmp_path / "c.jsonl", [{"image": str(docs / "images/0.png"), "conversations": turns}]),
+        write_rows(
+            tmp_path / "c.jsonl", [{"image": str(docs / "images/0.png"), "conversations": turns}]
+        ),
     )
-    texts = [parts.prompter.tokenizer.decode(sequence.ids).replace("<image>", "") for sequence in encoded(parts)]
-    assert texts == ["<s><VQA>Who?</s><s>Amber</s>", "<s><VQA>Who?\nAmber\n<VQA>When?</s><s>May</s>"]
+    texts = [
+        parts.encoder.tokenizer.decode(sequence.ids).replace("<image>", "")
+        for sequence in encoded(parts)
+    ]
+    assert texts == [
+        "<s><VQA>Who?</s><s>Amber</s>",
+        "<s><VQA>Who?\nAmber\n<VQA>When?</s><s>May</s>",
+    ]

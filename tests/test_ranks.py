@@ -23,7 +23,7 @@ from support import (
 )
 
 import train_ddp
-from vlm_ddp.progress import Losses
+from vlm_ddp.run.progress import Losses
 
 MODES = {"full": (), "lora": ("--use-lora",)}
 SAME = (*NO_DROPOUT, "--global-batch-size", 4, "--lr", 1e-4, "--log-gradients")
@@ -70,20 +70,33 @@ def test_every_layout_matches_one_process(tiny, docs, tmp_path, alone, family, m
 
 
 def test_the_runs_being_compared_move_further_than_the_tolerance(tiny, alone):
-    before, after = saved_weights(tiny("smolvlm")), saved_weights(alone("smolvlm", "full") / "epoch_2")
-    assert min((after[name] - before[name]).abs().max() for name in before if "k_proj.bias" not in name) > 1e-4
+    before, after = (
+        saved_weights(tiny("smolvlm")),
+        saved_weights(alone("smolvlm", "full") / "epoch_2"),
+    )
+    assert (
+        min(
+            (after[name] - before[name]).abs().max() for name in before if "k_proj.bias" not in name
+        )
+        > 1e-4
+    )
 
 
-@pytest.mark.parametrize(("family", "more"), [("llava", ()), ("qwen2_vl", ("--parallel", "fsdp")), ("qwen2_vl", ())])
+@pytest.mark.parametrize(
+    ("family", "more"), [("llava", ()), ("qwen2_vl", ("--parallel", "fsdp")), ("qwen2_vl", ())]
+)
 def test_two_copies_of_a_split_model_match_one_process(tiny, docs, tmp_path, alone, family, more):
     run = train(tiny(family), docs, tmp_path / "run", *SAME, "--tensor-parallel", 2, *more, ranks=4)
     assert_same_run(run, alone(family, "full"))
 
 
-def test_spawned_ranks_with_workers_match_one_process_and_two_runs_share_a_machine(tiny, docs, tmp_path, alone):
+def test_spawned_ranks_with_workers_match_one_process_and_two_runs_share_a_machine(
+    tiny, docs, tmp_path, alone
+):
     words = (*SAME, "--nproc", 2, "--batch-size", 2, "--num-workers", 1)
     started = {
-        f: script("train_ddp.py", *argv(tiny(f), docs, tmp_path / f, *words, "--use-lora")) for f in MAIN_FAMILIES
+        f: script("train_ddp.py", *argv(tiny(f), docs, tmp_path / f, *words, "--use-lora"))
+        for f in MAIN_FAMILIES
     }
     for family, process in started.items():
         output = process.communicate()[0]
@@ -95,12 +108,30 @@ def test_spawned_ranks_with_workers_match_one_process_and_two_runs_share_a_machi
 def test_torchrun_matches_one_process(tiny, docs, tmp_path, alone):
     words = argv(tiny("florence2"), docs, tmp_path / "run", *SAME)
     words = without(words, "--run-name", "--nproc")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        "2",
+        "--rdzv-backend",
+        "c10d",
+    ]
     subprocess.run(
-        [*torchrun, "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", ROOT / "train_ddp.py", *words],
+        [
+            *torchrun,
+            "--rdzv-endpoint",
+            "127.0.0.1:0",
+            "--local-addr",
+            "127.0.0.1",
+            ROOT / "train_ddp.py",
+            *words,
+        ],
         check=True,
     )
-    (run,) = (path for path in tmp_path.iterdir() if path.is_dir())  # one generated name for both ranks
+    (run,) = (
+        path for path in tmp_path.iterdir() if path.is_dir()
+    )  # one generated name for both ranks
     assert_same_run(run, alone("florence2", "full"))
 
 
@@ -113,35 +144,75 @@ def test_a_rank_with_text_alone_and_2_answer_tokens_beside_one_with_an_image_and
         {"question": "Who?", "answer": "x"},
         {"image": str(docs / "images/0.png"), "question": "Who?", "answer": "z " * 20},
     ]
-    more = (*SAME, "--global-batch-size", 2, "--val-dataset", write_rows(tmp_path / "one.jsonl", rows[1:]))
+    more = (
+        *SAME,
+        "--global-batch-size",
+        2,
+        "--val-dataset",
+        write_rows(tmp_path / "one.jsonl", rows[1:]),
+    )
     dataset = write_rows(tmp_path / "rows.jsonl", rows)
     one = train(tiny(family), dataset, tmp_path / "one", *more)
-    two = train(tiny(family), dataset, tmp_path / "two", *more, "--batch-size", 1, "--parallel", parallel, ranks=2)
+    two = train(
+        tiny(family),
+        dataset,
+        tmp_path / "two",
+        *more,
+        "--batch-size",
+        1,
+        "--parallel",
+        parallel,
+        ranks=2,
+    )
     assert_same_run(one, two)
     assert {row["one_val_count"] for row in metrics(two)} == {1}
 
 
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
-def test_with_checkpointed_activations_every_adapter_trains_on_two_ranks(tiny, docs, tmp_path, family):
-    more = ("--use-lora", "--lora-targets", "vision", "language", "--activation-checkpointing", "--epochs", 1)
+def test_with_checkpointed_activations_every_adapter_trains_on_two_ranks(
+    tiny, docs, tmp_path, family
+):
+    more = (
+        "--use-lora",
+        "--lora-targets",
+        "vision",
+        "language",
+        "--activation-checkpointing",
+        "--epochs",
+        1,
+    )
     adapter = saved_weights(train(tiny(family), docs, tmp_path / "run", *more, ranks=2) / "epoch_1")
     assert any("vision" in name for name in adapter)
     assert all(tensor.any() for name, tensor in adapter.items() if "lora_B" in name)
 
 
-@pytest.mark.parametrize("more", [("--use-lora",), ("--freeze", "vision"), ("--tensor-parallel", 2)], ids=str)
+@pytest.mark.parametrize(
+    "more", [("--use-lora",), ("--freeze", "vision"), ("--tensor-parallel", 2)], ids=str
+)
 def test_fsdp_in_bf16_follows_ddp(tiny, docs, tmp_path, more):
     words = (*SAME, "--precision", "bf16", "--epochs", 1, "--val-metrics", "loss")
-    sharded = train(tiny("florence2"), docs, tmp_path / "fsdp", *words, *more, "--parallel", "fsdp", ranks=2)
+    sharded = train(
+        tiny("florence2"), docs, tmp_path / "fsdp", *words, *more, "--parallel", "fsdp", ranks=2
+    )
     plain = train(tiny("florence2"), docs, tmp_path / "ddp", *words, *more, "--tensor-parallel", 1)
     for key in ("train_loss", "grad_norm", "docs_val_loss"):
         assert metrics(sharded)[-1][key] == pytest.approx(metrics(plain)[-1][key], rel=0.05)
 
 
-@pytest.mark.parametrize(("parallel", "weights", "optimizer"), [("ddp", 1, 1), ("zero", 1, 0.5), ("fsdp", 0.5, 0.5)])
+@pytest.mark.parametrize(
+    ("parallel", "weights", "optimizer"), [("ddp", 1, 1), ("zero", 1, 0.5), ("fsdp", 0.5, 0.5)]
+)
 def test_each_rank_holds_its_share_of_the_bytes(tiny, docs, tmp_path, parallel, weights, optimizer):
     run = train(
-        tiny("smolvlm"), docs, tmp_path / "run", "--parallel", parallel, "--benchmark", "--max-steps", 1, ranks=2
+        tiny("smolvlm"),
+        docs,
+        tmp_path / "run",
+        "--parallel",
+        parallel,
+        "--benchmark",
+        "--max-steps",
+        1,
+        ranks=2,
     )
     figures = json.loads((run / "benchmark.json").read_text())
     whole = sum(tensor.nbytes for tensor in saved_weights(tiny("smolvlm")).values()) / 1e9
@@ -149,7 +220,9 @@ def test_each_rank_holds_its_share_of_the_bytes(tiny, docs, tmp_path, parallel, 
     assert figures["optimizer_gb"] == pytest.approx(2 * whole * optimizer, rel=0.15)
 
 
-def test_gradients_are_exchanged_once_a_step_and_nothing_is_read_back_between_rows(tiny, docs, tmp_path, monkeypatch):
+def test_gradients_are_exchanged_once_a_step_and_nothing_is_read_back_between_rows(
+    tiny, docs, tmp_path, monkeypatch
+):
     exchanges, reads, read = [], [], Losses.read
 
     class Counting(train_ddp.DDP):
@@ -164,6 +237,16 @@ def test_gradients_are_exchanged_once_a_step_and_nothing_is_read_back_between_ro
 
     monkeypatch.setattr(train_ddp, "DDP", Counting)
     monkeypatch.setattr(Losses, "read", lambda self: reads.append(self.progress.step) or read(self))
-    train(tiny("smolvlm"), docs, tmp_path / "run", "--batch-size", 1, "--global-batch-size", 4, "--log-steps", 3)
+    train(
+        tiny("smolvlm"),
+        docs,
+        tmp_path / "run",
+        "--batch-size",
+        1,
+        "--global-batch-size",
+        4,
+        "--log-steps",
+        3,
+    )
     assert sum(exchanges) == 8
     assert sorted(set(reads)) == [3, 4, 6, 8]

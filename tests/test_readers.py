@@ -14,9 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from vlm_ddp import cell_formats, documents, files, sheets, sources
-from vlm_ddp.errors import BadRow, UserError
-from vlm_ddp.sources import Options
+from vlm_ddp.dataset import documents, sources
+from vlm_ddp.dataset.readers import cell_formats, files, sheets
+from vlm_ddp.dataset.sources import Options
+from vlm_ddp.util.errors import BadRow, UserError
 
 ROW = {"image": "a.png", "question": "Who?", "answer": "007"}
 LINE = json.dumps(ROW)
@@ -256,7 +257,10 @@ def test_a_sheet_of_answers_reads_back_as_it_was(tmp_path, questions):
     asked = documents.ask(tmp_path, {"texts": [{"user": question} for question in questions]})
     answers = ["=1+1", "'=1", "- milk\n- tea", "'tis", '-9.00; "a"', "007"]
     before = [asked.example(n) for n in range(len(asked))]
-    table = [{"index": n, "question": questions[n % 2], "prediction": answer} for n, answer in enumerate(answers)]
+    table = [
+        {"index": n, "question": questions[n % 2], "prediction": answer}
+        for n, answer in enumerate(answers)
+    ]
     documents.write_sheet(tmp_path / "answers.csv", asked, table)
     with (tmp_path / "answers.csv").open(encoding="utf-8-sig", newline="") as file:
         assert not any(cell.startswith("=") for row in csv.reader(file) for cell in row)

@@ -16,11 +16,18 @@ import evaluate
 import models
 from benchmarks import counted
 from tasks import text_to_video
-from vlm_ddp import assembly, flags, sources
-from vlm_ddp.sampling import Sampling
+from vlm_ddp import flags
+from vlm_ddp.dataset import sources
+from vlm_ddp.nets.sampling import Sampling
+from vlm_ddp.tasklib import llava_assembly
 
 NAMES = ["florence2_docvqa", "video_score", "llava_pretrain", "mixture_pretrain", "text_to_video"]
-CLIP_LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
+CLIP_LARGE = {
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+}
 CLIP_LARGE |= {"image_size": 336, "patch_size": 14}
 PROJECTOR = 1024 * 4096 + 4096 * 4096 + 2 * 4096
 
@@ -57,12 +64,20 @@ def test_typed_flags_win_over_a_recipes_other_way_to_say_the_same():
 
 def test_florence2_docvqa_at_full_size():
     config, args = counted.geometries()["Florence-2-large"].config, parsed("florence2_docvqa")
-    assert (args.batch_size, args.lr, args.epochs, args.schedule, args.use_lora) == (6, 1e-6, 10, "linear", False)
+    assert (args.batch_size, args.lr, args.epochs, args.schedule, args.use_lora) == (
+        6,
+        1e-6,
+        10,
+        "linear",
+        False,
+    )
     _, total, trained = built(config, args)
     assert trained == total and round(total.total() / 1e6) == 770  # the paper's 0.77B
     model, _, trained = built(config, args := parsed("florence2_docvqa", "--use-lora"))
     vision = 2 * 8 * 5 * (256 + 512 + 9 * 1024 + 2048)  # fc2 of both blocks at each depth
-    language = 8 * (36 * 3 * 2048 + 24 * 5120 + 1024 + 51328)  # q, k and v of 36 attentions, 24 fc2, and lm_head
+    language = 8 * (
+        36 * 3 * 2048 + 24 * 5120 + 1024 + 51328
+    )  # q, k and v of 36 attentions, 24 fc2, and lm_head
     assert trained == {"vision": vision, "language": language} and args.lr == 1e-6
     assert not any("out_proj" in name for name in model.lora.target_modules)
 
@@ -81,33 +96,58 @@ def test_video_score_at_full_size(more):
 
 def test_llava_pretrain_at_full_size():
     args = parsed("llava_pretrain")
-    config = assembly.config_of(hf.CLIPVisionConfig(**CLIP_LARGE), hf.MistralConfig(vocab_size=32769), 32768, 1)
+    config = llava_assembly.config_of(
+        hf.CLIPVisionConfig(**CLIP_LARGE), hf.MistralConfig(vocab_size=32769), 32768, 1
+    )
     _, total, trained = built(config, args)
-    assert total == {"vision": 303_507_456, "projector": PROJECTOR, "language": 7_248_023_552 + 2 * 4096}
+    assert total == {
+        "vision": 303_507_456,
+        "projector": PROJECTOR,
+        "language": 7_248_023_552 + 2 * 4096,
+    }
     assert trained == {"projector": PROJECTOR}
-    assert (args.max_steps, args.global_batch_size, args.tensor_parallel, args.parallel) == (20000, 256, 4, "zero")
+    assert (args.max_steps, args.global_batch_size, args.tensor_parallel, args.parallel) == (
+        20000,
+        256,
+        4,
+        "zero",
+    )
     assert len(sources.read_lines(args.prompts_file)) > 1
 
 
 def test_mixture_pretrain_at_full_size():
     config = hf.LlavaConfig(
-        vision_config=hf.CLIPVisionConfig(**CLIP_LARGE), text_config=hf.LlamaConfig(vocab_size=32064)
+        vision_config=hf.CLIPVisionConfig(**CLIP_LARGE),
+        text_config=hf.LlamaConfig(vocab_size=32064),
     )
     _, total, trained = built(config, parsed("mixture_pretrain"))
     assert total.total() == 7_063_427_072
-    assert trained == {"projector": PROJECTOR, "language": 8 * (4 * 4096**2 + 3 * 4096 * 11008 + 2 * 4096)}
+    assert trained == {
+        "projector": PROJECTOR,
+        "language": 8 * (4 * 4096**2 + 3 * 4096 * 11008 + 2 * 4096),
+    }
 
 
 def test_text_to_video_at_full_size():
     args = parsed("text_to_video")
-    config = text_to_video.architecture(args.layers, args.width, args.heads, args.vocab_size, args.layout[-1])
+    config = text_to_video.architecture(
+        args.layers, args.width, args.heads, args.vocab_size, args.layout[-1]
+    )
     model, total, trained = built(config, args, text_to_video.Transformer)
-    assert trained == total and total.total() == 48 * (12 * 3072**2 + 4 * 3072) + 150_010 * 3072 + 3072
+    assert (
+        trained == total and total.total() == 48 * (12 * 3072**2 + 4 * 3072) + 150_010 * 3072 + 3072
+    )
     assert sum("norm" in name for name, _ in model.net.model.layers[0].named_children()) == 4
-    assert (args.layout, args.precision, args.split_ratios) == ([64, 464, 2064], "fp16", (949, 50, 1))
+    assert (args.layout, args.precision, args.split_ratios) == (
+        [64, 464, 2064],
+        "fp16",
+        (949, 50, 1),
+    )
 
 
-def test_a_small_recipe_runs_by_its_name_from_any_folder_with_florences_task_prompts(tmp_path, monkeypatch):
+def test_a_small_recipe_runs_by_its_name_from_any_folder_with_florences_task_prompts(
+    tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     run(
         [
@@ -127,31 +167,45 @@ def test_a_small_recipe_runs_by_its_name_from_any_folder_with_florences_task_pro
     assert "Settings: dataset=demo:florence" in (folder / "train.log").read_text()
     assert metrics(folder)[-1]["florence_val_loss"] < metrics(folder)[0]["florence_val_loss"]
     parts = Parts(folder, "demo:florence", "--max-rows", 4)
-    inputs, decode = parts.share().batches[0].inputs, parts.prompter.tokenizer.decode
+    inputs, decode = parts.share().batches[0].inputs, parts.encoder.tokenizer.decode
     asked = [
         decode(ids[real & (ids >= 0)], skip_special_tokens=True)
         for ids, real in zip(inputs.ids, inputs.real, strict=True)
     ]
     assert asked[:3] == [
-        parts.prompter.processor.task_prompts_without_inputs[task] for task in ("<CAPTION>", "<OCR>", "<OD>")
+        parts.encoder.processor.task_prompts_without_inputs[task]
+        for task in ("<CAPTION>", "<OCR>", "<OD>")
     ]
     assert (
-        sum(token.startswith("<loc_") for token in parts.prompter.tokenizer.convert_ids_to_tokens(inputs.labels[2]))
+        sum(
+            token.startswith("<loc_")
+            for token in parts.encoder.tokenizer.convert_ids_to_tokens(inputs.labels[2])
+        )
         == 4
     )
 
 
 def test_a_mixture_from_json_trains_in_its_proportions_on_real_tokens(tiny, tmp_path):
     weights = {"demo:captions": 0.5, "demo:questions": 0.3, "demo:text": 0.2}
-    entries = [{"dataset": name, "weight": weight, "max_rows": 9} for name, weight in weights.items()]
+    entries = [
+        {"dataset": name, "weight": weight, "max_rows": 9} for name, weight in weights.items()
+    ]
     (tmp_path / "mix.yaml").write_text(json.dumps({"sources": entries, "epoch_size": 20}))
-    (config := tmp_path / "run.json").write_text(json.dumps({"max_val_item_count": 3, "image_fit": "stretch"}))
+    (config := tmp_path / "run.json").write_text(
+        json.dumps({"max_val_item_count": 3, "image_fit": "stretch"})
+    )
     for family, ranks in {"llava": 2, "florence2": 1}.items():
-        folder = train(tiny(family), tmp_path / "mix.yaml", tmp_path / family, "--config", config, ranks=ranks)
+        folder = train(
+            tiny(family), tmp_path / "mix.yaml", tmp_path / family, "--config", config, ranks=ranks
+        )
         final = json.loads((folder / "final_metrics.json").read_text())
         assert {source["dataset"]: source["share"] for source in final["sources"]} == weights
         assert {f"{name[5:]}_val_anls" for name in weights} <= final.keys()
-        assert final["real_token_share"] == 1 if family == "llava" else 0.5 < final["real_token_share"] < 1
+        assert (
+            final["real_token_share"] == 1
+            if family == "llava"
+            else 0.5 < final["real_token_share"] < 1
+        )
         assert "image_fit=stretch" in (folder / "train.log").read_text()
 
 
@@ -159,14 +213,23 @@ def test_padding_and_stretching_keep_what_a_centre_crop_cuts_and_are_remembered(
     image = Image.new("RGB", (96, 32), "white")
     image.paste("black", (0, 0, 24, 32))
     image.save(tmp_path / "wide.png")
-    rows = write_rows(tmp_path / "rows.jsonl", [{"image": "wide.png", "question": "Who?", "answer": "x"}])
+    rows = write_rows(
+        tmp_path / "rows.jsonl", [{"image": "wide.png", "question": "Who?", "answer": "x"}]
+    )
 
     def dark(model, *more):
-        return (Parts(model, rows, *more).share().batches[0].pages[0].pixels[0, 0] < -1).float().mean().item()
+        return (
+            (Parts(model, rows, *more).share().batches[0].pages[0].pixels[0, 0] < -1)
+            .float()
+            .mean()
+            .item()
+        )
 
     assert dark(tiny("llava")) == 0 and dark(tiny("llava"), "--image-fit", "stretch") == 1 / 4
     assert dark(tiny("llava"), "--image-fit", "pad") == pytest.approx(1 / 12, abs=0.01)
-    folder = train(tiny("llava"), rows, tmp_path / "run", "--no-validation", "--image-fit", "stretch")
+    folder = train(
+        tiny("llava"), rows, tmp_path / "run", "--no-validation", "--image-fit", "stretch"
+    )
     assert dark(folder) == 1 / 4 and "stretch it" in (folder / "epoch_2/README.md").read_text()
 
 
@@ -174,9 +237,13 @@ def test_a_processor_from_another_folder_is_used_and_saved(tiny, docs, tmp_path)
     processor = hf.AutoProcessor.from_pretrained(tiny("llava"))
     processor.chat_template = processor.chat_template.replace("USER", "HUMAN")
     processor.save_pretrained(tmp_path / "other")
-    folder = train(tiny("llava"), docs, tmp_path / "run", "--processor", tmp_path / "other", "--max-steps", 1)
+    folder = train(
+        tiny("llava"), docs, tmp_path / "run", "--processor", tmp_path / "other", "--max-steps", 1
+    )
     parts = Parts(folder, docs)
-    assert "HUMAN" in parts.prompter.tokenizer.decode(parts.share([0]).batches[0].inputs.ids.clamp(min=0))
+    assert "HUMAN" in parts.encoder.tokenizer.decode(
+        parts.share([0]).batches[0].inputs.ids.clamp(min=0)
+    )
 
 
 def test_a_processor_with_other_token_ids_is_refused(tiny, docs, tmp_path, capsys):
@@ -188,7 +255,9 @@ def test_a_processor_with_other_token_ids_is_refused(tiny, docs, tmp_path, capsy
 def test_sampling_has_the_chances_of_the_warpers_in_transformers(temperature, top_p, seed):
     logits = torch.randn(1, 6, generator=torch.Generator().manual_seed(seed))
     warped = hf.TopPLogitsWarper(top_p)(None, logits / temperature).softmax(-1)[0]
-    drawn = Sampling(temperature, top_p).choose(logits.expand(1000, -1), [(n, seed) for n in range(1000)])
+    drawn = Sampling(temperature, top_p).choose(
+        logits.expand(1000, -1), [(n, seed) for n in range(1000)]
+    )
     found = np.bincount(drawn, minlength=6) / 1000
     assert found == pytest.approx(warped.numpy(), abs=0.06) and not found[warped == 0].any()
 
@@ -197,11 +266,30 @@ def test_sampled_answers_do_not_depend_on_the_batch(tiny, tmp_path):
     noise(0).save(tmp_path / "a.png")
 
     def answers(*more):
-        words = ["--model", tiny("smolvlm"), "--image", tmp_path / "a.png", "--question", "A?", "B?", "C?", *more]
+        words = [
+            "--model",
+            tiny("smolvlm"),
+            "--image",
+            tmp_path / "a.png",
+            "--question",
+            "A?",
+            "B?",
+            "C?",
+            *more,
+        ]
         run(
-            list(map(str, [*words, "--output", tmp_path, "--max-new-tokens", 6, "--precision", "fp32"])),
+            list(
+                map(
+                    str,
+                    [*words, "--output", tmp_path, "--max-new-tokens", 6, "--precision", "fp32"],
+                )
+            ),
             main=evaluate.main,
         )
         return [row["prediction"] for row in read_rows(tmp_path / "predictions.jsonl")]
 
-    assert answers("--temperature", 1) == answers("--temperature", 1, "--eval-batch-size", 1) != answers()
+    assert (
+        answers("--temperature", 1)
+        == answers("--temperature", 1, "--eval-batch-size", 1)
+        != answers()
+    )

@@ -22,8 +22,9 @@ from support import (
 
 import data
 import evaluate
-from vlm_ddp import checkpoints, storage
-from vlm_ddp.progress import Progress
+from vlm_ddp.run import checkpoints
+from vlm_ddp.run.progress import Progress
+from vlm_ddp.util import storage
 
 EVERY_STEP = ("--save-steps", 1, "--keep-checkpoints", 9, "--global-batch-size", 4)
 
@@ -46,30 +47,77 @@ def names(folder):
     [
         ("florence2", 1, ()),
         ("florence2", 2, ("--use-lora",)),
-        ("florence2", 1, ("--freeze", "vision", "--precision", "bf16", "--schedule", "cosine", "--warmup-ratio", 0.3)),
+        (
+            "florence2",
+            1,
+            (
+                "--freeze",
+                "vision",
+                "--precision",
+                "bf16",
+                "--schedule",
+                "cosine",
+                "--warmup-ratio",
+                0.3,
+            ),
+        ),
         ("smolvlm", 1, ("--use-lora", "--unfreeze", "projector", "--precision", "fp16")),
         ("smolvlm", 1, ("--dora", "--precision", "bf16")),
         ("smolvlm", 1, ("--qlora",)),
-        ("smolvlm", 2, ("--parallel", "fsdp", "--precision", "fp16", "--use-lora", "--activation-checkpointing")),
+        (
+            "smolvlm",
+            2,
+            (
+                "--parallel",
+                "fsdp",
+                "--precision",
+                "fp16",
+                "--use-lora",
+                "--activation-checkpointing",
+            ),
+        ),
         ("florence2", 3, ()),
         ("florence2", 2, ("--parallel", "zero")),
         ("qwen2_vl", 2, ("--parallel", "fsdp", "--dropout", 0.1)),
     ],
     ids=str,
 )
-def test_a_resume_in_the_second_epoch_is_bit_for_bit_with_dropout_on(tiny, docs, tmp_path, family, ranks, more):
+def test_a_resume_in_the_second_epoch_is_bit_for_bit_with_dropout_on(
+    tiny, docs, tmp_path, family, ranks, more
+):
     whole = train(tiny(family), docs, tmp_path / "whole", *EVERY_STEP, *more, ranks=ranks)
-    resumed = train(tiny(family), docs, cut_back(whole, tmp_path / "resumed", 5), *EVERY_STEP, *more, ranks=ranks)
+    resumed = train(
+        tiny(family),
+        docs,
+        cut_back(whole, tmp_path / "resumed", 5),
+        *EVERY_STEP,
+        *more,
+        ranks=ranks,
+    )
     assert "at step 5" in (resumed / "train.log").read_text()
     assert_same_weights(whole / "epoch_2", resumed / "epoch_2")
     assert metrics(resumed) == metrics(whole)
-    scalers = [checkpoints.read_state(folder / "epoch_2")["progress"]["scaler"] for folder in (whole, resumed)]
+    scalers = [
+        checkpoints.read_state(folder / "epoch_2")["progress"]["scaler"]
+        for folder in (whole, resumed)
+    ]
     assert scalers[0] == scalers[1] and bool(scalers[0]) == ("fp16" in more)
 
 
 @pytest.mark.parametrize("mode", [(), ("--use-lora",)], ids=["full", "lora"])
 def test_one_run_can_pass_through_every_layout(tiny, docs, tmp_path, mode):
-    words = (*NO_DROPOUT, *mode, "--save-steps", 1, "--keep-checkpoints", 9, "--lr", 1e-4, "--val-metrics", "loss")
+    words = (
+        *NO_DROPOUT,
+        *mode,
+        "--save-steps",
+        1,
+        "--keep-checkpoints",
+        9,
+        "--lr",
+        1e-4,
+        "--val-metrics",
+        "loss",
+    )
     folder = whole = train(tiny("florence2"), docs, tmp_path / "whole", *words)
     layouts = [
         (2, "--parallel", "fsdp"),
@@ -78,9 +126,16 @@ def test_one_run_can_pass_through_every_layout(tiny, docs, tmp_path, mode):
         (2,),
         (1,),
     ]
-    for step, (ranks, *layout) in zip((1, 2, 3, 5, 6), layouts, strict=True):  # no flag repeats the global batch of 4
+    for step, (ranks, *layout) in zip(
+        (1, 2, 3, 5, 6), layouts, strict=True
+    ):  # no flag repeats the global batch of 4
         folder = train(
-            tiny("florence2"), docs, cut_back(folder, tmp_path / f"from{step}", step), *words, *layout, ranks=ranks
+            tiny("florence2"),
+            docs,
+            cut_back(folder, tmp_path / f"from{step}", step),
+            *words,
+            *layout,
+            ranks=ranks,
         )
     assert_same_weights(whole / "epoch_2", folder / "epoch_2", 1e-5)
     assert_same_metrics(whole, folder)
@@ -97,8 +152,12 @@ def signal_at(monkeypatch, step):
     monkeypatch.setattr(Progress, "advance", advance_and_signal)
 
 
-@pytest.mark.parametrize("step", [2, 4, 8], ids=["mid-epoch", "before a validation", "before the last validation"])
-def test_a_stopped_run_saves_and_resumes_without_reading_earlier_data(tiny, docs, tmp_path, monkeypatch, step):
+@pytest.mark.parametrize(
+    "step", [2, 4, 8], ids=["mid-epoch", "before a validation", "before the last validation"]
+)
+def test_a_stopped_run_saves_and_resumes_without_reading_earlier_data(
+    tiny, docs, tmp_path, monkeypatch, step
+):
     whole = train(tiny("florence2"), docs, tmp_path / "whole", "--log-steps", 3)
     with monkeypatch.context() as patch:
         signal_at(patch, step)
@@ -106,7 +165,9 @@ def test_a_stopped_run_saves_and_resumes_without_reading_earlier_data(tiny, docs
     assert names(folder)[-1] == f"step_{step}"
     loaded, load = [], data.Collator.__getitem__
     monkeypatch.setattr(
-        data.Collator, "__getitem__", lambda c, r: loaded.append(len(r.numbers) * (not c.generate)) or load(c, r)
+        data.Collator,
+        "__getitem__",
+        lambda c, r: loaded.append(len(r.numbers) * (not c.generate)) or load(c, r),
     )
     train(tiny("florence2"), docs, folder, "--log-steps", 3)
     assert sum(loaded) == {2: 18, 4: 13, 8: 0}[step]
@@ -117,7 +178,9 @@ def test_a_stopped_run_saves_and_resumes_without_reading_earlier_data(tiny, docs
 
 @pytest.fixture(scope="module")
 def finished(tiny, docs, tmp_path_factory):
-    return train(tiny("smolvlm"), docs, tmp_path_factory.mktemp("runs") / "run", *EVERY_STEP, "--use-lora")
+    return train(
+        tiny("smolvlm"), docs, tmp_path_factory.mktemp("runs") / "run", *EVERY_STEP, "--use-lora"
+    )
 
 
 @pytest.mark.parametrize(
@@ -130,7 +193,9 @@ def finished(tiny, docs, tmp_path_factory):
         (("--max-rows", 9), "the dataset was 13 questions"),
     ],
 )
-def test_a_change_that_makes_another_run_is_refused_by_name(tiny, docs, finished, capsys, more, named):
+def test_a_change_that_makes_another_run_is_refused_by_name(
+    tiny, docs, finished, capsys, more, named
+):
     before = metrics(finished)
     train(tiny("smolvlm"), docs, finished, *EVERY_STEP, "--use-lora", *more, status=2)
     assert named in capsys.readouterr().err
@@ -140,7 +205,10 @@ def test_a_change_that_makes_another_run_is_refused_by_name(tiny, docs, finished
 def test_other_weights_or_an_edited_answer_are_refused_but_moved_folders_are_not(
     tiny, docs, finished, tmp_path, capsys
 ):
-    folder, moved = cut_back(finished, tmp_path / "run", 6), shutil.copytree(docs, tmp_path / "docs")
+    folder, moved = (
+        cut_back(finished, tmp_path / "run", 6),
+        shutil.copytree(docs, tmp_path / "docs"),
+    )
     train(tiny("llava"), docs, folder, "--use-lora", status=2)
     assert "--model was" in capsys.readouterr().err
     (moved / "train.jsonl").write_text((docs / "train.jsonl").read_text().replace("9.00", "8.00"))
@@ -153,18 +221,31 @@ def test_other_weights_or_an_edited_answer_are_refused_but_moved_folders_are_not
 
 def test_rescue_flags_may_change_and_are_recorded(tiny, docs, finished, tmp_path):
     folder = cut_back(finished, tmp_path / "run", 5)
-    more = ("--lr", 1e-4, "--batch-size", 1, "--global-batch-size", 3, "--activation-checkpointing", "--skip-bad-rows")
+    more = (
+        "--lr",
+        1e-4,
+        "--batch-size",
+        1,
+        "--global-batch-size",
+        3,
+        "--activation-checkpointing",
+        "--skip-bad-rows",
+    )
     train(tiny("smolvlm"), docs, folder, "--use-lora", *more)
     changes = read_rows(folder / "starts.jsonl")[-1]["changes"]
     assert {"--lr was 0.001 and is 0.0001", "--global-batch-size was 4 and is 3"} <= set(changes)
-    assert [row["step"] for row in metrics(folder)] == list(range(9))  # the 9 examples left take 3 steps
+    assert [row["step"] for row in metrics(folder)] == list(
+        range(9)
+    )  # the 9 examples left take 3 steps
     assert metrics(folder)[6]["lr"] == pytest.approx(1e-4 * 3 / 8)
 
 
 def test_a_finished_run_says_so_and_can_be_trained_longer(tiny, docs, finished, tmp_path, capsys):
     folder = shutil.copytree(finished, tmp_path / "run")
     train(tiny("smolvlm"), docs, folder, "--use-lora")
-    assert "has finished its 8 steps" in capsys.readouterr().out and metrics(folder) == metrics(finished)
+    assert "has finished its 8 steps" in capsys.readouterr().out and metrics(folder) == metrics(
+        finished
+    )
     train(tiny("smolvlm"), docs, folder, "--use-lora", "--epochs", 3)
     assert "recomputed for 12 steps instead of 8" in capsys.readouterr().out
     assert metrics(folder)[9]["lr"] == pytest.approx(1e-3 * 4 / 12)
@@ -177,21 +258,43 @@ def test_overwrite_moves_the_old_folder_aside(tiny, docs, finished, tmp_path):
     assert names(old) == names(finished) and names(folder) == ["step_1"]
 
 
-def test_resume_from_branches_into_a_new_run_or_rolls_back_and_loses_nothing(tiny, docs, finished, tmp_path, capsys):
-    branch = train(tiny("smolvlm"), docs, tmp_path / "branch", "--use-lora", "--resume-from", finished / "step_3")
+def test_resume_from_branches_into_a_new_run_or_rolls_back_and_loses_nothing(
+    tiny, docs, finished, tmp_path, capsys
+):
+    branch = train(
+        tiny("smolvlm"),
+        docs,
+        tmp_path / "branch",
+        "--use-lora",
+        "--resume-from",
+        finished / "step_3",
+    )
     assert_same_weights(branch / "epoch_2", finished / "epoch_2")
     assert metrics(branch) == metrics(finished)
     train(tiny("smolvlm"), docs, branch, "--use-lora", "--resume-from", finished / "step_3")
     assert "has finished" in capsys.readouterr().out
-    train(tiny("smolvlm"), docs, branch, "--use-lora", "--resume-from", finished / "step_2", status=2)
+    train(
+        tiny("smolvlm"), docs, branch, "--use-lora", "--resume-from", finished / "step_2", status=2
+    )
 
-    train(tiny("smolvlm"), docs, branch, "--use-lora", "--resume-from", branch / "epoch_1", "--max-steps", 5)
+    train(
+        tiny("smolvlm"),
+        docs,
+        branch,
+        "--use-lora",
+        "--resume-from",
+        branch / "epoch_1",
+        "--max-steps",
+        5,
+    )
     (aside,) = branch.glob("superseded-*")
     assert names(branch) == ["epoch_1", "step_5"] and names(aside) == ["epoch_2"]
     assert [row["step"] for row in metrics(branch)] == list(range(6))
 
 
-def test_a_save_that_was_killed_leaves_the_last_complete_checkpoint_in_charge(tiny, docs, finished, tmp_path):
+def test_a_save_that_was_killed_leaves_the_last_complete_checkpoint_in_charge(
+    tiny, docs, finished, tmp_path
+):
     folder = cut_back(finished, tmp_path / "run", 6)
     (folder / "step_6").rename(draft := folder / ".draft-killed")
     with (folder / "metrics.jsonl").open("a") as file:
@@ -214,7 +317,17 @@ def test_a_full_fine_tune_resumes_from_its_checkpoint_alone_and_older_epochs_dro
 
 
 def test_saving_also_goes_by_the_clock(tiny, docs, tmp_path):
-    folder = train(tiny("smolvlm"), docs, tmp_path / "run", "--save-minutes", 0, "--log-steps", 50, "--epochs", 1)
+    folder = train(
+        tiny("smolvlm"),
+        docs,
+        tmp_path / "run",
+        "--save-minutes",
+        0,
+        "--log-steps",
+        50,
+        "--epochs",
+        1,
+    )
     assert names(folder) == ["step_1", "step_2", "step_3", "epoch_1"]
 
 
@@ -223,11 +336,23 @@ def test_a_run_records_settings_versions_and_scripts_but_no_token_pickle_or_froz
 ):
     monkeypatch.setenv("HF_TOKEN", "hf_secret_value")
     folder = train(tiny("smolvlm"), docs, tmp_path / "run", "--use-lora", "--epochs", 1)
-    assert not any(b"hf_secret_value" in file.read_bytes() for file in folder.rglob("*") if file.is_file())
+    assert not any(
+        b"hf_secret_value" in file.read_bytes() for file in folder.rglob("*") if file.is_file()
+    )
     (start,) = read_rows(folder / "starts.jsonl")
-    assert (folder / start["scripts"] / "train_ddp.py").read_text() == (ROOT / "train_ddp.py").read_text()
-    assert "torch" in start["versions"] and yaml.safe_load((folder / "config.yaml").read_text())["use_lora"] is True
-    assert {file.suffix for file in (folder / "epoch_1").rglob("*.*")} <= {".json", ".safetensors", ".md", ".jinja"}
+    assert (folder / start["scripts"] / "train_ddp.py").read_text() == (
+        ROOT / "train_ddp.py"
+    ).read_text()
+    assert (
+        "torch" in start["versions"]
+        and yaml.safe_load((folder / "config.yaml").read_text())["use_lora"] is True
+    )
+    assert {file.suffix for file in (folder / "epoch_1").rglob("*.*")} <= {
+        ".json",
+        ".safetensors",
+        ".md",
+        ".jinja",
+    }
     assert all(".lora_" in name for name in saved_weights(folder / "epoch_1"))
     run(["--config", str(folder / "config.yaml"), "--run-name", "again"])
     assert_same_weights(folder / "epoch_1", tmp_path / "again" / "epoch_1")
@@ -245,11 +370,25 @@ def test_a_checkpoint_of_format_1_opens_and_resumes(tmp_path, monkeypatch, mode)
     """These files stand for what users have stored. They are never made again."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "copy"))
     run(
-        ["--model", mode, "--dataset", "data", "--precision", "fp32", "--loss", "--max-new-tokens", "2"],
+        [
+            "--model",
+            mode,
+            "--dataset",
+            "data",
+            "--precision",
+            "fp32",
+            "--loss",
+            "--max-new-tokens",
+            "2",
+        ],
         main=evaluate.main,
     )
     stored = read_rows(f"{mode}/metrics.jsonl")[-1]["data_val_loss"]
-    assert json.loads(Path("evaluation/metrics.json").read_text())["loss"] == pytest.approx(stored, abs=1e-4)
+    assert json.loads(Path("evaluation/metrics.json").read_text())["loss"] == pytest.approx(
+        stored, abs=1e-4
+    )
     run(["--config", f"{mode}/config.yaml", "--max-steps", "4"])
     expected = json.loads(Path("expected.json").read_text())[mode]
-    assert read_rows(f"{mode}/metrics.jsonl")[-1]["data_val_loss"] == pytest.approx(expected, abs=1e-4)
+    assert read_rows(f"{mode}/metrics.jsonl")[-1]["data_val_loss"] == pytest.approx(
+        expected, abs=1e-4
+    )

@@ -7,14 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import Parts, assert_equals_plain, train, write_rows
 
-from vlm_ddp import formats
-from vlm_ddp.columns import Reading
-from vlm_ddp.errors import BadRow
-from vlm_ddp.example import IMAGE
+from vlm_ddp.dataset.example import IMAGE
+from vlm_ddp.dataset.rows import formats
+from vlm_ddp.dataset.rows.columns import Reading
+from vlm_ddp.util.errors import BadRow
 
 
 def chat(*texts, **more):
-    messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    messages = [
+        {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)
+    ]
     return {"messages": messages, "images": ["a.png"], **more}
 
 
@@ -48,10 +50,19 @@ def words(text):
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
-        ({"instruction": "Read.", "input": "Total", "output": "9", "images": ["a.png"]}, "<a.png>Read.\nTotal[9]"),
+        (
+            {"instruction": "Read.", "input": "Total", "output": "9", "images": ["a.png"]},
+            "<a.png>Read.\nTotal[9]",
+        ),
         ({"instruction": "Read.", "input": "", "output": "9"}, "Read.[9]"),
-        ({"instruction": "", "input": "Is <image> red?", "output": "9", "image": "a.png"}, "Is <a.png> red?[9]"),
-        ({"query": "B?", "response": "b", "history": [["A?", "a"]], "image": "a.png"}, "<a.png>A?[a]B?[b]"),
+        (
+            {"instruction": "", "input": "Is <image> red?", "output": "9", "image": "a.png"},
+            "Is <a.png> red?[9]",
+        ),
+        (
+            {"query": "B?", "response": "b", "history": [["A?", "a"]], "image": "a.png"},
+            "<a.png>A?[a]B?[b]",
+        ),
         (flagged(chat("<image>A?", "a", "B?", "b"), 1, loss=False), "<a.png>A?(a)B?[b]"),
         (flagged(chat("<image>A?", "a", "B?", "b"), 3, weight="0"), "<a.png>A?[a]"),
         (flagged(chat("<image>A?", "a"), 1, train=False), ""),
@@ -60,26 +71,40 @@ def words(text):
         ({"prompt": "Q?", "completion": "A", "label": False}, ""),
         ({"prompt": [USER, ASSISTANT, USER], "completion": [ASSISTANT]}, "Q?(A)Q?[A]"),
         ({"messages": [USER], "answer": "A"}, "Q?[A]"),
-        (chat("Picture 1: <img>b.png</img>\nWho?", "x", images=None), "Picture 1: <b.png>\nWho?[x]"),
+        (
+            chat("Picture 1: <img>b.png</img>\nWho?", "x", images=None),
+            "Picture 1: <b.png>\nWho?[x]",
+        ),
         (chat("<image>As HTML?", "<img>b.png</img>"), "<a.png>As HTML?[<img>b.png</img>]"),
         (chat("<image> or <image>", "x", images=["a.png", "b.png"]), "<a.png> or <b.png>[x]"),
         (chat("Is RED like <image> at all?", "x"), "Is RED like <a.png> at all?[x]"),
         (chat("Who?<image>", "x"), "Who?<a.png>[x]"),
         (chat([words("Is "), PICTURE, words(" red"), words("?")], "x"), "Is <a.png> red?[x]"),
-        ({"images": ["a.png", "b.png"], "question": "<image> or <image>?", "answer": "x"}, "<a.png> or <b.png>?[x]"),
-        ({"messages": [USER, USER | {"content": [PICTURE]}, ASSISTANT], "image": "a.png"}, "Q?<a.png>[A]"),
+        (
+            {"images": ["a.png", "b.png"], "question": "<image> or <image>?", "answer": "x"},
+            "<a.png> or <b.png>?[x]",
+        ),
+        (
+            {"messages": [USER, USER | {"content": [PICTURE]}, ASSISTANT], "image": "a.png"},
+            "Q?<a.png>[A]",
+        ),
         ({"messages": [USER | {"role": "developer"}, USER, USER, ASSISTANT]}, "Q?: Q?\nQ?[A]"),
         ({"image": "a.png", "prefix": "<OD>", "suffix": "x<loc_1>"}, "<a.png><OD>[x<loc_1>]"),
         ({"imgname": "a.png", "query": "Which?", "label": "[N, S]"}, "<a.png>Which?[[N, S]]"),
         ({"image": "a.png", "question": "True?", "label": False}, "<a.png>True?[false]"),
         (
-            {"file_name": "a.png", "ground_truth": f'{{"gt_parse": {RECORD}, "meta": {{"id": 1}}}}'},
+            {
+                "file_name": "a.png",
+                "ground_truth": f'{{"gt_parse": {RECORD}, "meta": {{"id": 1}}}}',
+            },
             f"<a.png>Extract the fields of this document as JSON.[{RECORD}]",
         ),
         (
             {
                 "image": "a.png",
-                "ground_truth": json.dumps({"gt_parses": [{"question": q, "answer": "A"} for q in "PQP"]}),
+                "ground_truth": json.dumps(
+                    {"gt_parses": [{"question": q, "answer": "A"} for q in "PQP"]}
+                ),
             },
             "<a.png>P[A] | <a.png>Q[A]",
         ),
@@ -92,7 +117,10 @@ def test_what_a_format_says_is_honoured(row, expected):
 @pytest.mark.parametrize(
     ("row", "named"),
     [
-        (chat("<image>Where is <ref-object>?", "<bbox>", objects={"bbox": [[1, 2, 3, 4]]}), "'objects'"),
+        (
+            chat("<image>Where is <ref-object>?", "<bbox>", objects={"bbox": [[1, 2, 3, 4]]}),
+            "'objects'",
+        ),
         (chat("<image>A?", "a", tools='[{"name": "f"}]'), "'tools'"),
         (chat("<image>A?", "a", audios=["a.wav"]), "'audios'"),
         (chat("<image>A?", "a", rejected_response="b"), "'rejected_response'"),
@@ -107,7 +135,12 @@ def test_what_a_format_says_is_honoured(row, expected):
         (chat([PICTURE, words(None)], "a"), "has no text"),
         (chat([PICTURE | {"max_pixels": "99"}], "a"), "'max_pixels'"),
         (chat([PICTURE | {"image": "b.png"}], "a"), "other images"),
-        (chat([PICTURE | {"index": "1"}, PICTURE | {"index": "0"}], "a", images=["a.png", "b.png"]), "index 1"),
+        (
+            chat(
+                [PICTURE | {"index": "1"}, PICTURE | {"index": "0"}], "a", images=["a.png", "b.png"]
+            ),
+            "index 1",
+        ),
         (FLAT | {"choices": ["x", "y"]}, "'choices'"),
         (FLAT | {"A": "x", "B": "y"}, "'A'"),
         (FLAT | {"hint": "Look up."}, "'hint'"),
@@ -138,7 +171,14 @@ def test_a_field_whose_name_could_be_a_role_is_refused_until_the_user_says_which
 
 
 def test_names_that_have_a_role_only_beside_a_partner_are_fields_like_their_neighbours():
-    row = {"file": "a.png", "Prefix": "Dr", "Name": "Oak", "Suffix": "Jr", "Label": "x", "Weight": "3"}
+    row = {
+        "file": "a.png",
+        "Prefix": "Dr",
+        "Name": "Oak",
+        "Suffix": "Jr",
+        "Label": "x",
+        "Weight": "3",
+    }
     assert shown(row, sheet=True).count("What is the") == 5
 
 
@@ -150,16 +190,29 @@ def test_images_keep_their_places_among_the_words(pieces):
 
 
 def test_every_unread_key_is_listed_once_at_the_start(tiny, docs, tmp_path, capsys):
-    row = flagged(chat("<image>A?", "a", images=[str(docs / "images/0.png")], vendor="v", empty=None), 1, name="n")
-    train(tiny("smolvlm"), write_rows(tmp_path / "r.jsonl", [row] * 3), tmp_path / "run", "--no-validation")
+    row = flagged(
+        chat("<image>A?", "a", images=[str(docs / "images/0.png")], vendor="v", empty=None),
+        1,
+        name="n",
+    )
+    train(
+        tiny("smolvlm"),
+        write_rows(tmp_path / "r.jsonl", [row] * 3),
+        tmp_path / "run",
+        "--no-validation",
+    )
     assert capsys.readouterr().out.count("Not used: the columns name (in a message), vendor.") == 1
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_vl"])
-def test_loss_flags_and_placed_images_give_the_plain_loss_and_gradients(tiny, docs, tmp_path, family):
+def test_loss_flags_and_placed_images_give_the_plain_loss_and_gradients(
+    tiny, docs, tmp_path, family
+):
     images = [str(docs / f"images/{n}.png") for n in range(2)]
     rows = [
-        flagged(chat("<image>Who?", "x", "Look again.", "Amber Works", images=images[:1]), 1, loss=False),
+        flagged(
+            chat("<image>Who?", "x", "Look again.", "Amber Works", images=images[:1]), 1, loss=False
+        ),
         chat("<image> is it. And this? <image>", "x", images=images),
         chat("Who sent it?<image>", "x", images=images[:1]),
     ]

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data import GroupedSampler
-from vlm_ddp import packing, splits
-from vlm_ddp.index import ENTRY, Examples
-from vlm_ddp.prompts import Page, Tokens
+from vlm_ddp.dataset import splits
+from vlm_ddp.dataset.index import ENTRY, Examples
+from vlm_ddp.inputs import packing
+from vlm_ddp.inputs.prompts import ImageInput, Tokens
 
 GROUPS = st.lists(st.integers(0, 12), min_size=1, max_size=60)
 
@@ -23,14 +24,22 @@ def examples(groups, streams=0, quotas=(None,)):
 
 
 def steps(dataset, global_batch, ranks, per_image=4, seed=0, epoch=0, offset=0):
-    samplers = [GroupedSampler(dataset, global_batch, 3, ranks, rank, seed, per_image) for rank in range(ranks)]
+    samplers = [
+        GroupedSampler(dataset, global_batch, 3, ranks, rank, seed, per_image)
+        for rank in range(ranks)
+    ]
     for sampler in samplers:
         sampler.set_epoch(epoch, offset)
-    return [np.concatenate([share.numbers for share in shares]).tolist() for shares in zip(*samplers, strict=True)]
+    return [
+        np.concatenate([share.numbers for share in shares]).tolist()
+        for shares in zip(*samplers, strict=True)
+    ]
 
 
 @given(GROUPS, st.integers(1, 9), st.integers(1, 5), st.sampled_from([None, 1, 2, 4]))
-def test_every_example_comes_once_and_ranks_only_divide_a_batch(groups, global_batch, ranks, per_image):
+def test_every_example_comes_once_and_ranks_only_divide_a_batch(
+    groups, global_batch, ranks, per_image
+):
     batches = steps(examples(groups), global_batch, ranks, per_image)
     assert batches == steps(examples(groups), global_batch, 1, per_image)
     assert sorted(n for batch in batches for n in batch) == list(range(len(groups)))
@@ -38,10 +47,14 @@ def test_every_example_comes_once_and_ranks_only_divide_a_batch(groups, global_b
 
 
 @given(GROUPS, st.integers(1, 9), st.integers(0, 59))
-def test_the_order_depends_neither_on_the_batch_size_nor_on_where_it_is_entered(groups, global_batch, offset):
+def test_the_order_depends_neither_on_the_batch_size_nor_on_where_it_is_entered(
+    groups, global_batch, offset
+):
     (whole,) = steps(examples(groups), 100, 1)
     offset %= len(groups)
-    assert [n for batch in steps(examples(groups), global_batch, 2, offset=offset) for n in batch] == whole[offset:]
+    assert [
+        n for batch in steps(examples(groups), global_batch, 2, offset=offset) for n in batch
+    ] == whole[offset:]
 
 
 @given(GROUPS, st.integers(1, 6))
@@ -53,7 +66,9 @@ def test_an_images_questions_come_in_as_few_runs_as_allowed(groups, per_image):
 
 def test_each_epoch_and_each_seed_has_its_own_order_and_one_question_per_image_is_a_plain_shuffle():
     dataset = examples(np.arange(400) // 4)
-    orders = [steps(dataset, 400, 1, seed=seed, epoch=epoch)[0] for seed in (0, 1) for epoch in (0, 1)]
+    orders = [
+        steps(dataset, 400, 1, seed=seed, epoch=epoch)[0] for seed in (0, 1) for epoch in (0, 1)
+    ]
     assert len(set(map(tuple, orders))) == 4
     assert (np.diff(dataset.groups[steps(dataset, 400, 1, per_image=1)[0]]) == 0).mean() < 0.05
 
@@ -61,15 +76,21 @@ def test_each_epoch_and_each_seed_has_its_own_order_and_one_question_per_image_i
 def test_work_is_balanced_where_equal_counts_would_not_be():
     dataset = examples([0, 1, 2, 3, 4, 5, *[6] * 6])
     assert GroupedSampler(dataset, 12, 12, 2, 0).cuts(np.arange(12)).tolist() == [0, 4, 12]
-    assert GroupedSampler(examples(np.arange(12) // 3), 12, 6, 2, 0).cuts(np.arange(12)).tolist() == [0, 6, 12]
+    assert GroupedSampler(examples(np.arange(12) // 3), 12, 6, 2, 0).cuts(
+        np.arange(12)
+    ).tolist() == [0, 6, 12]
 
 
 @given(GROUPS, st.integers(1, 6), st.integers(1, 25))
-def test_an_image_is_marked_for_the_cache_exactly_when_it_comes_again(groups, global_batch, total_steps):
+def test_an_image_is_marked_for_the_cache_exactly_when_it_comes_again(
+    groups, global_batch, total_steps
+):
     sampler, seen = GroupedSampler(examples(groups), global_batch, 3, 1, 0, 0, 2), []
     for epoch in range(total_steps):
         sampler.set_epoch(epoch, steps_left=total_steps - len(seen))
-        seen += [(np.array(groups)[share.numbers].tolist(), share.again.tolist()) for share in sampler]
+        seen += [
+            (np.array(groups)[share.numbers].tolist(), share.again.tolist()) for share in sampler
+        ]
     assert len(seen) == total_steps
     for step, (own, again) in enumerate(seen):
         assert again == [any(group in later for later, _ in seen[step + 1 :]) for group in own]
@@ -91,7 +112,10 @@ def test_a_mixture_keeps_its_quotas_and_repeats_nothing_before_all_has_come(firs
 def test_subsets_go_by_image(groups, limit):
     subset = splits.subset(examples(groups), limit)
     assert len(subset) == min(limit, len(groups))
-    assert sum(count < groups.count(group) for group, count in Counter(subset.groups.tolist()).items()) <= 1
+    assert (
+        sum(count < groups.count(group) for group, count in Counter(subset.groups.tolist()).items())
+        <= 1
+    )
 
 
 def test_a_subset_is_not_the_first_rows():
@@ -99,12 +123,14 @@ def test_a_subset_is_not_the_first_rows():
 
 
 TEXT = st.lists(st.integers(1, 3), max_size=5)
-SEQUENCES = st.lists(st.tuples(TEXT, st.lists(st.integers(0, 2), max_size=2), TEXT, TEXT), min_size=1, max_size=12)
+SEQUENCES = st.lists(
+    st.tuples(TEXT, st.lists(st.integers(0, 2), max_size=2), TEXT, TEXT), min_size=1, max_size=12
+)
 
 
 @given(SEQUENCES)
 def test_each_packed_token_sees_exactly_its_own_sequence(shapes):
-    image, pages = 9, [Page(str(n), [8, *[9] * (1 + 70 * n), 8], []) for n in range(3)]
+    image, pages = 9, [ImageInput(str(n), [8, *[9] * (1 + 70 * n), 8], []) for n in range(3)]
     sequences = []
     for before, shown, question, answer in shapes:
         prompt = [7, *before, *(token for n in shown for token in pages[n].tokens), *question]
@@ -114,11 +140,14 @@ def test_each_packed_token_sees_exactly_its_own_sequence(shapes):
     visible = torch.block_diag(*packing.block_masks(row))
     expected = [
         (ids[:at].tolist(), ids[at])
-        for ids, sequence in zip(packing.number_features(sequences, pages, image), sequences, strict=True)
+        for ids, sequence in zip(
+            packing.number_features(sequences, pages, image), sequences, strict=True
+        )
         for at in np.flatnonzero(sequence.trains)
     ]
     assert [
-        (row.ids[visible[at]].tolist(), target) for at, target in zip(row.answer_at, row.targets, strict=True)
+        (row.ids[visible[at]].tolist(), target)
+        for at, target in zip(row.answer_at, row.targets, strict=True)
     ] == expected
     assert torch.equal(visible.sum(1) - 1, row.positions)
     assert torch.equal(visible, packing.sees(torch.arange(len(row.ids)), row.ends))

@@ -37,20 +37,27 @@ from transformers import AutoTokenizer
 import data
 import models
 import train_ddp
-from vlm_ddp import checkpoints, launch
-from vlm_ddp.progress import Progress
+from vlm_ddp.parallel import launch
+from vlm_ddp.run import checkpoints
+from vlm_ddp.run.progress import Progress
 
 
 @contextmanager
 def running(tiny, docs, output, *more, named=True):
     """Two ranks with a loader worker each, in an epoch that is too long to end."""
-    (mixture := output.parent / "long.yaml").write_text(f"sources: [{{dataset: {docs}, size: 100000}}]")
-    words = argv(tiny("smolvlm"), mixture, output, "--nproc", 2, "--num-workers", 1, "--no-validation", *more)
+    (mixture := output.parent / "long.yaml").write_text(
+        f"sources: [{{dataset: {docs}, size: 100000}}]"
+    )
+    words = argv(
+        tiny("smolvlm"), mixture, output, "--nproc", 2, "--num-workers", 1, "--no-validation", *more
+    )
     words = words if named else without(words, "--run-name")
     process, family = script("train_ddp.py", *words, start_new_session=True), []
     try:
         deadline = time.time() + 120
-        while not any(file.read_text().count("\n") > 3 for file in output.parent.glob("*/metrics.jsonl")):
+        while not any(
+            file.read_text().count("\n") > 3 for file in output.parent.glob("*/metrics.jsonl")
+        ):
             assert process.poll() is None, process.communicate()[0]
             assert time.time() < deadline
             time.sleep(0.1)
@@ -94,9 +101,12 @@ def test_a_signal_makes_all_ranks_save_and_the_printed_command_resumes(tiny, doc
 
 
 @pytest.mark.parametrize(
-    ("victim", "cause"), [("rank", "rank 1 was killed by SIGKILL"), ("worker", "DataLoader worker"), ("parent", None)]
+    ("victim", "cause"),
+    [("rank", "rank 1 was killed by SIGKILL"), ("worker", "DataLoader worker"), ("parent", None)],
 )
-def test_when_one_process_dies_all_end_with_the_cause_on_top(tiny, docs, tmp_path, capsys, victim, cause):
+def test_when_one_process_dies_all_end_with_the_cause_on_top(
+    tiny, docs, tmp_path, capsys, victim, cause
+):
     with running(tiny, docs, tmp_path / "run") as (process, ranks):
         if victim == "parent":
             train(tiny("smolvlm"), docs, tmp_path / "run", status=2)
@@ -121,8 +131,19 @@ def test_a_worker_that_dies_while_it_hands_over_a_batch_is_named_too():
 def test_exit_after_minutes_stops_with_a_checkpoint(tiny, docs, tmp_path, monkeypatch):
     steps, advance, clock = [], Progress.advance, time.time
     monkeypatch.setattr(Progress, "advance", lambda *args: steps.append(advance(*args)))
-    monkeypatch.setattr(time, "time", lambda: clock() + 600 * len(steps))  # each step takes ten minutes
-    folder = train(tiny("smolvlm"), docs, tmp_path / "run", "--exit-after-minutes", 25, "--max-steps", 99, status=75)
+    monkeypatch.setattr(
+        time, "time", lambda: clock() + 600 * len(steps)
+    )  # each step takes ten minutes
+    folder = train(
+        tiny("smolvlm"),
+        docs,
+        tmp_path / "run",
+        "--exit-after-minutes",
+        25,
+        "--max-steps",
+        99,
+        status=75,
+    )
     assert checkpoints.newest(folder).name == "step_3"
 
 
@@ -141,24 +162,56 @@ def test_what_is_not_finite_reaches_neither_weights_nor_checkpoints(
         return loss + (torch.inf if len(seen) == 3 and poison == "loss" else 0)
 
     monkeypatch.setattr(models.VisionLanguageModel, "answer_loss", poisoned)
-    folder = train(tiny("smolvlm"), docs, tmp_path / "run", "--save-steps", 2, "--log-steps", 9, *more, status=1)
+    folder = train(
+        tiny("smolvlm"),
+        docs,
+        tmp_path / "run",
+        "--save-steps",
+        2,
+        "--log-steps",
+        9,
+        *more,
+        status=1,
+    )
     assert "of step 3 is not finite, and no single row" in capsys.readouterr().err
     assert torch.equal(seen[3], seen[2]) and not torch.equal(seen[2], seen[1])
     assert checkpoints.newest(folder).name == "step_2"
     assert all(tensor.isfinite().all() for tensor in saved_weights(folder / "step_2").values())
 
 
-@pytest.mark.parametrize(("ranks", "more"), [(1, ()), (2, ()), (2, ("--parallel", "fsdp"))], ids=str)
-def test_a_row_whose_loss_is_not_finite_is_named_and_can_be_skipped(tiny, docs, tmp_path, ranks, more):
+@pytest.mark.parametrize(
+    ("ranks", "more"), [(1, ()), (2, ()), (2, ("--parallel", "fsdp"))], ids=str
+)
+def test_a_row_whose_loss_is_not_finite_is_named_and_can_be_skipped(
+    tiny, docs, tmp_path, ranks, more
+):
     """Only the word "~" reaches the broken embedding, and only one rank has it."""
     model = shutil.copytree(tiny("smolvlm"), tmp_path / "model")
-    tensors, word = load_file(model / "model.safetensors"), AutoTokenizer.from_pretrained(model).vocab["~"]
+    tensors, word = (
+        load_file(model / "model.safetensors"),
+        AutoTokenizer.from_pretrained(model).vocab["~"],
+    )
     tensors["model.text_model.embed_tokens.weight"][word] = torch.inf
     save_file(tensors, model / "model.safetensors")
-    rows = [{"image": str(docs / f"images/{n}.png"), "question": "Who?", "answer": "x"} for n in range(4)]
+    rows = [
+        {"image": str(docs / f"images/{n}.png"), "question": "Who?", "answer": "x"}
+        for n in range(4)
+    ]
     more = ("--use-lora", "--no-validation", "--global-batch-size", 5, *NO_DROPOUT, *more)
-    clean = train(model, write_rows(tmp_path / "clean.jsonl", rows), tmp_path / "clean", *more, "--parallel", "ddp")
-    words = argv(model, write_rows(tmp_path / "r.jsonl", [*rows, rows[0] | {"question": "~"}]), tmp_path / "run", *more)
+    clean = train(
+        model,
+        write_rows(tmp_path / "clean.jsonl", rows),
+        tmp_path / "clean",
+        *more,
+        "--parallel",
+        "ddp",
+    )
+    words = argv(
+        model,
+        write_rows(tmp_path / "r.jsonl", [*rows, rows[0] | {"question": "~"}]),
+        tmp_path / "run",
+        *more,
+    )
     with launch.meeting_point():
         assert finish(start(words, ranks, log=tmp_path / "log")) == [1] * ranks
     assert "r.jsonl, row 5. No weight" in (tmp_path / "log").read_text()
@@ -167,7 +220,9 @@ def test_a_row_whose_loss_is_not_finite_is_named_and_can_be_skipped(tiny, docs, 
     assert_same_weights(tmp_path / "run/epoch_2", clean / "epoch_2", 1e-4)
 
 
-@pytest.mark.parametrize("more", [(), ("--parallel", "fsdp"), ("--parallel", "fsdp", "--use-lora")], ids=str)
+@pytest.mark.parametrize(
+    "more", [(), ("--parallel", "fsdp"), ("--parallel", "fsdp", "--use-lora")], ids=str
+)
 def test_a_stop_does_not_wait_for_a_long_batch_of_validation(tiny, docs, tmp_path, more):
     model = shutil.copytree(tiny("smolvlm"), tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
@@ -193,13 +248,20 @@ def test_a_stop_does_not_wait_for_a_long_batch_of_validation(tiny, docs, tmp_pat
 
 def test_a_loader_worker_hands_over_its_batches_without_shared_memory(tiny, docs):
     parts = Parts(tiny("smolvlm"), docs, "--num-workers", 1)
-    (share,) = data.make_loader(parts.collator, data.GroupedSampler(parts.examples, 13, 13, 1, 0), CPU)
+    (share,) = data.make_loader(
+        parts.collator, data.GroupedSampler(parts.examples, 13, 13, 1, 0), CPU
+    )
     (batch,), (expected,) = share.batches, parts.share().batches
-    for got, wanted in ((batch.pages[0].pixels, expected.pages[0].pixels), (batch.inputs.ids, expected.inputs.ids)):
+    for got, wanted in (
+        (batch.pages[0].pixels, expected.pages[0].pixels),
+        (batch.inputs.ids, expected.inputs.ids),
+    ):
         assert torch.equal(got, wanted) and not got.is_shared()
 
 
-def test_a_write_that_fails_leaves_earlier_checkpoints_whole(tiny, docs, tmp_path, monkeypatch, capsys):
+def test_a_write_that_fails_leaves_earlier_checkpoints_whole(
+    tiny, docs, tmp_path, monkeypatch, capsys
+):
     whole, advance = train(tiny("smolvlm"), docs, tmp_path / "whole"), Progress.advance
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
 
@@ -212,12 +274,21 @@ def test_a_write_that_fails_leaves_earlier_checkpoints_whole(tiny, docs, tmp_pat
         patch.setattr(Progress, "advance", fill_the_disk)
         try:
             folder = train(
-                tiny("smolvlm"), docs, tmp_path / "run", "--save-steps", 1, "--keep-checkpoints", 1, status=1
+                tiny("smolvlm"),
+                docs,
+                tmp_path / "run",
+                "--save-steps",
+                1,
+                "--keep-checkpoints",
+                1,
+                status=1,
             )
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert "Earlier checkpoints are whole" in capsys.readouterr().err
-    assert [path.name for path in folder.glob("step_*")] == ["step_2"] and not list(folder.glob(".draft*"))
+    assert [path.name for path in folder.glob("step_*")] == ["step_2"] and not list(
+        folder.glob(".draft*")
+    )
     assert_same_weights(train(tiny("smolvlm"), docs, folder) / "epoch_2", whole / "epoch_2")
 
 
@@ -225,7 +296,11 @@ def test_running_out_of_memory_names_the_flags_that_help(tiny, docs, tmp_path, m
     monkeypatch.setattr(models.VisionLanguageModel, "forward", lambda *_: torch.empty(2**58))
     train(tiny("smolvlm"), docs, tmp_path / "run", status=1)
     message = capsys.readouterr().err
-    assert "out of memory" in message and "--batch-size" in message and "--activation-checkpointing" in message
+    assert (
+        "out of memory" in message
+        and "--batch-size" in message
+        and "--activation-checkpointing" in message
+    )
 
 
 def test_an_image_that_goes_bad_mid_run_is_named_after_a_save_and_can_be_skipped(
@@ -242,7 +317,10 @@ def test_an_image_that_goes_bad_mid_run_is_named_after_a_save_and_can_be_skipped
     folder = train(tiny("smolvlm"), dataset, tmp_path / "run", status=2)
     message = capsys.readouterr().err
     assert "train.jsonl, row" in message and "2.png" in message
-    assert checkpoints.read_state(checkpoints.newest(folder))["progress"]["step"] == metrics(folder)[-1]["step"]
+    assert (
+        checkpoints.read_state(checkpoints.newest(folder))["progress"]["step"]
+        == metrics(folder)[-1]["step"]
+    )
     train(tiny("smolvlm"), dataset, folder, "--skip-bad-rows")
     assert "1 bad rows were skipped" in capsys.readouterr().out and metrics(folder)[-1]["step"] == 8
 

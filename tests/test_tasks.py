@@ -7,10 +7,20 @@ from support import NO_DROPOUT, assert_same_metrics, assert_same_weights, metric
 from test_resume import cut_back
 from torch.testing import assert_close
 
-from vlm_ddp import checkpoints
+from vlm_ddp.run import checkpoints
 
 TASKS = ["video_score", "llava_pretrain", "text_to_video"]
-SAME = (*NO_DROPOUT, "--global-batch-size", 4, "--lr", 1e-4, "--save-steps", 1, "--keep-checkpoints", 9)
+SAME = (
+    *NO_DROPOUT,
+    "--global-batch-size",
+    4,
+    "--lr",
+    1e-4,
+    "--save-steps",
+    1,
+    "--keep-checkpoints",
+    9,
+)
 LAYOUTS = {
     "ddp": (2, "--batch-size", 1),
     "fsdp": (2, "--parallel", "fsdp", "--eval-batch-size", 1, "--activation-checkpointing"),
@@ -21,11 +31,30 @@ LAYOUTS = {
 def task_words(task, folder, tiny, docs):
     """(model, dataset, flags)."""
     if task == "video_score":
-        return tiny("qwen2_vl"), write_scored_clips(folder / "clips"), "--task", task, "--scores", "sharp", "steady"
+        return (
+            tiny("qwen2_vl"),
+            write_scored_clips(folder / "clips"),
+            "--task",
+            task,
+            "--scores",
+            "sharp",
+            "steady",
+        )
     if task == "text_to_video":
         return None, write_token_rows(folder / "tokens"), *SMALL_TRANSFORMER
     vision, language = (write_tower(name, folder / name) for name in ("clip", "mistral"))
-    return None, docs, "--task", task, "--vision-encoder", vision, "--language-model", language, "--temperature", 1
+    return (
+        None,
+        docs,
+        "--task",
+        task,
+        "--vision-encoder",
+        vision,
+        "--language-model",
+        language,
+        "--temperature",
+        1,
+    )
 
 
 @pytest.fixture(scope="module", params=TASKS)
@@ -56,7 +85,9 @@ def test_every_layout_matches_one_process(alone, tmp_path, layout):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_with_activation_checkpointing_stays_close(alone, tmp_path, precision):
     one, like = alone
-    half = like(tmp_path / "run", "--precision", precision, "--activation-checkpointing", "--num-workers", 1)
+    half = like(
+        tmp_path / "run", "--precision", precision, "--activation-checkpointing", "--num-workers", 1
+    )
     assert metrics(half)[1]["train_loss"] == pytest.approx(metrics(one)[1]["train_loss"], rel=0.05)
 
 

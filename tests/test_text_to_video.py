@@ -16,9 +16,12 @@ from transformers import AutoModelForCausalLM
 
 import evaluate
 from tasks import text_to_video
-from vlm_ddp import attention, export, shapes, token_rows, tokenize_clips
-from vlm_ddp.sources import Options
-from vlm_ddp.video_tokenizer import Layout, VideoTokenizer
+from vlm_ddp import export, tokenize_clips
+from vlm_ddp.dataset.sources import Options
+from vlm_ddp.nets import attention
+from vlm_ddp.synthetic import shapes
+from vlm_ddp.tasklib import token_rows
+from vlm_ddp.tasklib.video_tokenizer import Layout, VideoTokenizer
 
 
 @pytest.fixture(scope="module")
@@ -53,29 +56,47 @@ def test_the_loss_is_the_plain_models_on_the_frames_alone(tokens, monkeypatch, k
     torch.testing.assert_close(ours, (plain.detach(), gradients(net)), atol=1e-5, rtol=1e-4)
 
 
-def test_a_prompt_becomes_a_gif_as_plain_generate_would_and_a_checkpoint_trains_on(tokens, tmp_path):
+def test_a_prompt_becomes_a_gif_as_plain_generate_would_and_a_checkpoint_trains_on(
+    tokens, tmp_path
+):
     folder = train(None, tokens, tmp_path / "run", *TASK, "--lr", 1e-2)
     assert "data:image/gif" in (folder / "report.html").read_text()
     run([str(folder), "--output", str(merged := tmp_path / "merged")], main=export.main)
-    words = ["--model", merged, "--prompt", "a square moves up", "--output", tmp_path, "--precision", "fp32"]
+    words = [
+        "--model",
+        merged,
+        "--prompt",
+        "a square moves up",
+        "--output",
+        tmp_path,
+        "--precision",
+        "fp32",
+    ]
     run(list(map(str, [*words, "--temperature", 0])), main=evaluate.main)
     tokenizer, net = VideoTokenizer.load(merged), AutoModelForCausalLM.from_pretrained(merged)
     text, banned = (
         torch.from_numpy(tokenizer.encode("a square moves up")[None, :8]),
         range(tokenizer.codes, net.vocab_size),
     )
-    codes = net.generate(text.long(), max_new_tokens=48, do_sample=False, suppress_tokens=list(banned))[0, 8:]
+    codes = net.generate(
+        text.long(), max_new_tokens=48, do_sample=False, suppress_tokens=list(banned)
+    )[0, 8:]
     assert np.array_equal(
-        np.array(Image.open(tmp_path / "clip_1.gif").convert("RGB"))[::16, ::16], tokenizer.pixels(codes)[0]
+        np.array(Image.open(tmp_path / "clip_1.gif").convert("RGB"))[::16, ::16],
+        tokenizer.pixels(codes)[0],
     )
     further = train(folder, tokens, tmp_path / "further", *TASK, "--use-lora")
-    assert metrics(further)[0]["tokens_val_loss"] == pytest.approx(metrics(folder)[-1]["tokens_val_loss"], abs=1e-5)
+    assert metrics(further)[0]["tokens_val_loss"] == pytest.approx(
+        metrics(folder)[-1]["tokens_val_loss"], abs=1e-5
+    )
 
 
 def test_raw_int32_rows_train_like_the_array_and_stay_in_their_file(tokens, tmp_path):
     shutil.copytree(tokens, raw := tmp_path / "tokens", ignore=shutil.ignore_patterns("*.npy"))
     np.load(tokens / "clips.npy").astype("<i4").tofile(raw / "clips.bin")
-    assert_same_metrics(train(None, raw, tmp_path / "a", *TASK), train(None, tokens, tmp_path / "b", *TASK), 0)
+    assert_same_metrics(
+        train(None, raw, tmp_path / "a", *TASK), train(None, tokens, tmp_path / "b", *TASK), 0
+    )
     rows = token_rows.read(raw, Layout(8, 24, 56)).sources[0].rows
     assert isinstance(rows.array, np.memmap) and len(pickle.dumps(rows)) < 500
 
@@ -97,8 +118,12 @@ def test_bad_tokens_are_named(tokens, tmp_path, capsys):
 def test_a_clip_that_occurs_twice_stays_on_one_side_of_the_split(tokens, tmp_path):
     rows = np.load(tokens / "clips.npy")
     np.save(tmp_path / "a.npy", rows)
-    np.hstack([rows[::-1, :8], rows[:, 8:]]).tofile(tmp_path / "b.bin")  # the same clips under other captions
-    made = text_to_video.TokenSplits(str(tmp_path), Options(split_ratios=(2, 1, 0)), Layout(8, 24, 56))
+    np.hstack([rows[::-1, :8], rows[:, 8:]]).tofile(
+        tmp_path / "b.bin"
+    )  # the same clips under other captions
+    made = text_to_video.TokenSplits(
+        str(tmp_path), Options(split_ratios=(2, 1, 0)), Layout(8, 24, 56)
+    )
     training, held = (made.get(split).index["row"].tolist() for split in ("train", "validation"))
     assert (len(training), len(held)) == (16, 8) and not set(training) & set(held)
 
@@ -113,16 +138,29 @@ def test_rows_of_two_tokenizers_are_not_mixed(tokens, tmp_path, capsys):
 
 def test_the_tokenizer_overwrites_nothing_and_shortens_no_caption(tokens, tmp_path, capsys):
     clips = str(tokens.parent / "clips.jsonl")
-    run([clips, "--output", str(tokens), "--layout", "8", "24", "56"], main=tokenize_clips.main, status=2)
+    run(
+        [clips, "--output", str(tokens), "--layout", "8", "24", "56"],
+        main=tokenize_clips.main,
+        status=2,
+    )
     assert "clips.npy exists" in capsys.readouterr().err
-    run([clips, "--output", str(tmp_path), "--layout", "2", "18", "50"], main=tokenize_clips.main, status=2)
-    assert "row 1: the caption has 4 tokens" in capsys.readouterr().err and not list(tmp_path.iterdir())
+    run(
+        [clips, "--output", str(tmp_path), "--layout", "2", "18", "50"],
+        main=tokenize_clips.main,
+        status=2,
+    )
+    assert "row 1: the caption has 4 tokens" in capsys.readouterr().err and not list(
+        tmp_path.iterdir()
+    )
 
 
 @pytest.mark.parametrize(
     ("places", "expected"),
     [
-        *(([(24 + 8 * n * x, 24 + 8 * n * y) for n in range(3)], way) for way, (x, y) in shapes.DIRECTIONS.items()),
+        *(
+            ([(24 + 8 * n * x, 24 + 8 * n * y) for n in range(3)], way)
+            for way, (x, y) in shapes.DIRECTIONS.items()
+        ),
         ([(8, 8), (8, 8), (8, 8)], None),
         ([(8, 8), (40, 8), (32, 8)], None),
         ([(8, 8), (16, 16), (24, 24)], None),

@@ -26,21 +26,30 @@ from support import (
 )
 
 import evaluate
-from vlm_ddp import adapters, flags, optimizing, weights
+from vlm_ddp import flags
+from vlm_ddp.nets import adapters, model_files
+from vlm_ddp.run import optimizers
 
 
 def test_a_run_writes_its_files_and_keys_and_validates_on_schedule(tiny, docs, tmp_path):
-    sets = ("--val-dataset", docs, "--val-dataset", f"held={docs / 'test.jsonl'}", "--max-val-item-count", 5)
-    folder = train(tiny("smolvlm"), docs, tmp_path / "run", "--eval-steps", 3, "--log-steps", 5, *sets)
+    sets = (
+        "--val-dataset",
+        docs,
+        "--val-dataset",
+        f"held={docs / 'test.jsonl'}",
+        "--max-val-item-count",
+        5,
+    )
+    folder = train(
+        tiny("smolvlm"), docs, tmp_path / "run", "--eval-steps", 3, "--log-steps", 5, *sets
+    )
     rows = read_rows(folder / "metrics.jsonl")
     assert [row["step"] for row in rows] == [0, 3, 4, 5, 6, 8]
-    assert [row["step"] for row in rows if (row.get("docs_val_count"), row.get("held_val_count")) == (5, 2)] == [
-        0,
-        3,
-        4,
-        6,
-        8,
-    ]
+    assert [
+        row["step"]
+        for row in rows
+        if (row.get("docs_val_count"), row.get("held_val_count")) == (5, 2)
+    ] == [0, 3, 4, 6, 8]
     assert {
         "train_loss",
         "grad_norm",
@@ -51,13 +60,29 @@ def test_a_run_writes_its_files_and_keys_and_validates_on_schedule(tiny, docs, t
         "held_val_loss",
         "held_val_anls",
     } < set(rows[-1])
-    assert {"config.yaml", "train.log", "report.html", "epoch_1", "epoch_2"} < {path.name for path in folder.iterdir()}
+    assert {"config.yaml", "train.log", "report.html", "epoch_1", "epoch_2"} < {
+        path.name for path in folder.iterdir()
+    }
 
 
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
 def test_three_steps_equal_a_textbook_loop_over_single_questions(tiny, docs, tmp_path, family):
-    more = ("--max-steps", 3, "--batch-size", 5, "--global-batch-size", 13, "--lr", 1e-4, "--weight-decay", 0.1)
-    folder, parts = train(tiny(family), docs, tmp_path / "run", *NO_DROPOUT, *more), Parts(tiny(family), docs)
+    more = (
+        "--max-steps",
+        3,
+        "--batch-size",
+        5,
+        "--global-batch-size",
+        13,
+        "--lr",
+        1e-4,
+        "--weight-decay",
+        0.1,
+    )
+    folder, parts = (
+        train(tiny(family), docs, tmp_path / "run", *NO_DROPOUT, *more),
+        Parts(tiny(family), docs),
+    )
     parameters = list(parts.model.parameters())
     groups = [
         {"params": [p for p in parameters if (p.ndim > 1) == decays], "weight_decay": 0.1 * decays}
@@ -68,11 +93,15 @@ def test_three_steps_equal_a_textbook_loop_over_single_questions(tiny, docs, tmp
     for row in metrics(folder)[1:]:
         loss, _ = plain_loss_and_gradients(parts)
         norm = torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-        assert (row["train_loss"], row["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+        assert (row["train_loss"], row["grad_norm"]) == pytest.approx(
+            (loss.item(), norm.item()), rel=1e-4
+        )
         optimizer.step()
         scheduler.step()
-    trained = weights.load(weights.locate(str(folder)))
-    torch.testing.assert_close(trained.state_dict(), parts.model.net.state_dict(), atol=1e-5, rtol=0)
+    trained = model_files.load(model_files.locate(str(folder)))
+    torch.testing.assert_close(
+        trained.state_dict(), parts.model.net.state_dict(), atol=1e-5, rtol=0
+    )
 
 
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
@@ -120,14 +149,27 @@ def wandb_records(folder):
     return records
 
 
-def test_without_a_key_wandb_logs_offline_as_one_run_and_gets_no_dataset_text_unless_asked(tiny, docs, tmp_path):
+def test_without_a_key_wandb_logs_offline_as_one_run_and_gets_no_dataset_text_unless_asked(
+    tiny, docs, tmp_path
+):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    folder = train(tiny("smolvlm"), docs, tmp_path / "run", "--report-to", "wandb", "tensorboard", "--epochs", 1)
+    folder = train(
+        tiny("smolvlm"),
+        docs,
+        tmp_path / "run",
+        "--report-to",
+        "wandb",
+        "tensorboard",
+        "--epochs",
+        1,
+    )
     assert (folder / "train.log").read_text().count("logs offline") == 1
 
     def sent():
-        return b"".join(file.read_bytes() for file in (folder / "wandb").rglob("*") if file.is_file())
+        return b"".join(
+            file.read_bytes() for file in (folder / "wandb").rglob("*") if file.is_file()
+        )
 
     assert b"Who sent it" not in sent()
     train(tiny("smolvlm"), docs, folder, "--report-to", "wandb", "--log-predictions")
@@ -138,7 +180,16 @@ def test_without_a_key_wandb_logs_offline_as_one_run_and_gets_no_dataset_text_un
         ("DocVQA-instruct", "run", starts[0].run_id)
     }
     keys = {item.key for item in starts[0].config.update}
-    assert {"dataset", "batch_size", "use_lora", "epochs", "learning_rate", "eval_steps", "world_size", "seed"} <= keys
+    assert {
+        "dataset",
+        "batch_size",
+        "use_lora",
+        "epochs",
+        "learning_rate",
+        "eval_steps",
+        "world_size",
+        "seed",
+    } <= keys
     assert sum(record.HasField("history") for record in records) == 9
     board = EventAccumulator(str(folder / "tensorboard")).Reload()
     assert [event.value for event in board.Scalars("train_loss")] == pytest.approx(
@@ -167,8 +218,10 @@ def test_without_a_key_wandb_logs_offline_as_one_run_and_gets_no_dataset_text_un
     ],
     ids=str,
 )
-def test_bad_input_gets_one_line_before_the_model_loads(tiny, docs, tmp_path, capsys, monkeypatch, more, named):
-    monkeypatch.delattr(weights, "load")
+def test_bad_input_gets_one_line_before_the_model_loads(
+    tiny, docs, tmp_path, capsys, monkeypatch, more, named
+):
+    monkeypatch.delattr(model_files, "load")
     train(tiny("smolvlm"), docs, tmp_path / "run", *more, status=2)
     (line,) = capsys.readouterr().err.splitlines()
     assert named in line and not (tmp_path / "run").exists()
@@ -188,13 +241,16 @@ def test_the_script_exits_with_2_and_one_line():
 )
 def test_a_config_holds_flags_and_the_command_line_wins(tmp_path, text):
     (file := tmp_path / ("c.json" if text[0] == "{" else "c.yaml")).write_text(text)
-    args = flags.parse_train(["--config", str(file), "--dataset", "demo", "--epochs", "5", "--val-dataset", "b"])
+    args = flags.parse_train(
+        ["--config", str(file), "--dataset", "demo", "--epochs", "5", "--val-dataset", "b"]
+    )
     assert (args.use_lora, args.lr, args.epochs, args.val_dataset) == (True, 1e-3, 5, ["b"])
 
 
 def changed(before, after):
     before, after = (
-        weights.load(weights.locate(str(folder)), torch.float32).state_dict() for folder in (before, after)
+        model_files.load(model_files.locate(str(folder)), torch.float32).state_dict()
+        for folder in (before, after)
     )
     return {name for name in before if not torch.equal(before[name], after[name])}
 
@@ -212,13 +268,17 @@ def test_frozen_parts_and_patterns_do_not_change_even_in_bf16(tiny, docs, tmp_pa
         0.1,
     )
     folder = train(tiny("smolvlm"), docs, tmp_path / "run", *more, "--epochs", 1)
-    assert {re.sub(r"\.(\w+_proj|proj|fc\d)\.\w+$", "", name) for name in changed(tiny("smolvlm"), folder)} == {
+    assert {
+        re.sub(r"\.(\w+_proj|proj|fc\d)\.\w+$", "", name)
+        for name in changed(tiny("smolvlm"), folder)
+    } == {
         "model.connector.modality_projection",
         "model.text_model.layers.1.mlp",
         "model.vision_model.encoder.layers.1.mlp",
     }
     assert re.search(
-        r"vision 1,072 of [\d,]+, projector 2,048 of 2,048, language 4,608 of", (folder / "train.log").read_text()
+        r"vision 1,072 of [\d,]+, projector 2,048 of 2,048, language 4,608 of",
+        (folder / "train.log").read_text(),
     )
 
 
@@ -236,42 +296,67 @@ def test_a_frozen_part_gets_no_adapter_and_the_default_lora_is_as_documented(tin
         "fc2",
     }
     config = adapters.read_config(checkpoint)
-    assert (config.r, config.lora_alpha, config.lora_dropout, config.use_rslora, config.init_lora_weights) == (
-        8,
-        8,
-        0.05,
-        True,
-        "gaussian",
-    )
+    assert (
+        config.r,
+        config.lora_alpha,
+        config.lora_dropout,
+        config.use_rslora,
+        config.init_lora_weights,
+    ) == (8, 8, 0.05, True, "gaussian")
 
 
-@pytest.mark.parametrize("more", [("--use-lora", "--lora-targets", "q_proj", "o_proj"), ("--freeze", "o_proj")])
+@pytest.mark.parametrize(
+    "more", [("--use-lora", "--lora-targets", "q_proj", "o_proj"), ("--freeze", "o_proj")]
+)
 def test_a_pattern_that_matches_nothing_is_an_error(tiny, docs, tmp_path, capsys, more):
     train(tiny("florence2"), docs, tmp_path / "run", *more, status=2)
     assert "o_proj matches nothing" in capsys.readouterr().err
 
 
 def test_each_part_can_have_its_own_rate(tiny, docs, tmp_path):
-    folder = train(tiny("smolvlm"), docs, tmp_path / "run", "--max-steps", 1, "--vision-lr", 0, "--projector-lr", 0.1)
+    folder = train(
+        tiny("smolvlm"),
+        docs,
+        tmp_path / "run",
+        "--max-steps",
+        1,
+        "--vision-lr",
+        0,
+        "--projector-lr",
+        0.1,
+    )
     before, after = saved_weights(tiny("smolvlm")), saved_weights(folder / "step_1")
-    for part, rate in {"vision": 0, "connector": 0.1, "text_model": 1e-3}.items():  # Adam's first step is the rate
-        assert max((after[n] - before[n]).abs().max() for n in before if part in n) == pytest.approx(rate, rel=0.01)
+    for part, rate in {
+        "vision": 0,
+        "connector": 0.1,
+        "text_model": 1e-3,
+    }.items():  # Adam's first step is the rate
+        assert max(
+            (after[n] - before[n]).abs().max() for n in before if part in n
+        ) == pytest.approx(rate, rel=0.01)
 
 
 @pytest.mark.parametrize(
-    ("schedule", "at_a_quarter"), [("linear", 0.75), ("cosine", (1 + math.sqrt(0.5)) / 2), ("constant", 1)]
+    ("schedule", "at_a_quarter"),
+    [("linear", 0.75), ("cosine", (1 + math.sqrt(0.5)) / 2), ("constant", 1)],
 )
 def test_schedules_warm_up_and_end_at_the_minimum(schedule, at_a_quarter):
-    args = flags.parse_train(f"--dataset x --lr 1 --min-lr 0.1 --warmup-ratio 0.2 --schedule {schedule}".split())
-    factors = [optimizing.lr_factor(step, 10, args) for step in (0, 1, 2, 4, 10)]
-    assert factors == pytest.approx([0.5, 1, 1, 0.1 + 0.9 * at_a_quarter, 1 if schedule == "constant" else 0.1])
+    args = flags.parse_train(
+        f"--dataset x --lr 1 --min-lr 0.1 --warmup-ratio 0.2 --schedule {schedule}".split()
+    )
+    factors = [optimizers.lr_factor(step, 10, args) for step in (0, 1, 2, 4, 10)]
+    assert factors == pytest.approx(
+        [0.5, 1, 1, 0.1 + 0.9 * at_a_quarter, 1 if schedule == "constant" else 0.1]
+    )
 
 
 def test_qlora_holds_the_language_layers_in_4_bits_and_learns(tiny, docs, tmp_path):
     net = Parts(tiny("smolvlm"), docs, "--qlora", "--dora").model.net
     packed = {name for name, parameter in net.named_parameters() if parameter.dtype == torch.uint8}
     assert len(packed) == 14 and all("text_model.layers" in name for name in packed)
-    log = metrics(train(tiny("smolvlm"), docs, tmp_path / "run", "--qlora", "--dora", "--lr", 5e-3, ranks=2))
+    log = metrics(
+        train(tiny("smolvlm"), docs, tmp_path / "run", "--qlora", "--dora", "--lr", 5e-3, ranks=2)
+    )
     assert log[-1]["docs_val_loss"] < log[0]["docs_val_loss"] - 0.1
 
 
@@ -279,15 +364,23 @@ def test_an_adapter_can_be_trained_further_or_merged_and_trained_in_full(tiny, d
     first = train(tiny("smolvlm"), docs, tmp_path / "first", "--use-lora", "--epochs", 1)
     for name, more in {"lora": ("--use-lora",), "full": ()}.items():
         second = train(first, docs, tmp_path / name, "--max-steps", 1, *more)
-        assert metrics(second)[0]["docs_val_loss"] == pytest.approx(metrics(first)[-1]["docs_val_loss"], abs=1e-5)
+        assert metrics(second)[0]["docs_val_loss"] == pytest.approx(
+            metrics(first)[-1]["docs_val_loss"], abs=1e-5
+        )
 
 
 @pytest.mark.parametrize("fault", ["missing", "reshaped"])
 def test_a_model_with_weights_missing_is_refused_by_name(tiny, docs, tmp_path, capsys, fault):
     model = shutil.copytree(tiny("smolvlm"), tmp_path / "model")
-    tensors, name = load_file(model / "model.safetensors"), "model.text_model.layers.1.mlp.up_proj.weight"
+    tensors, name = (
+        load_file(model / "model.safetensors"),
+        "model.text_model.layers.1.mlp.up_proj.weight",
+    )
     kept = tensors.pop(name)
-    save_file(tensors | ({name: kept[1:].clone()} if fault == "reshaped" else {}), model / "model.safetensors")
+    save_file(
+        tensors | ({name: kept[1:].clone()} if fault == "reshaped" else {}),
+        model / "model.safetensors",
+    )
     train(model, docs, tmp_path / "run", status=2)
     assert name in capsys.readouterr().err
 
@@ -304,19 +397,28 @@ def microsoft_name(name):
             .replace("position_embed", "pos_embed")
         )
     attention = "window_attn" if "spatial_block" in name else "channel_attn"
-    pieces = {"conv": "proj", "conv1": "conv1.fn.dw", "conv2": "conv2.fn.dw", "norm1": f"{attention}.norm"}
+    pieces = {
+        "conv": "proj",
+        "conv1": "conv1.fn.dw",
+        "conv2": "conv2.fn.dw",
+        "norm1": f"{attention}.norm",
+    }
     pieces |= {attention: f"{attention}.fn", "norm2": "ffn.norm", "ffn": "ffn.fn.net"}
     return ".".join(pieces.get(piece, piece) for piece in name.split("."))
 
 
 def test_the_microsoft_layout_is_converted_on_load(tiny, docs, tmp_path):
-    native = weights.locate(str(tiny("florence2")))
-    net, config, old = weights.load(native), native.config().to_dict(), tmp_path / "microsoft"
+    native = model_files.locate(str(tiny("florence2")))
+    net, config, old = model_files.load(native), native.config().to_dict(), tmp_path / "microsoft"
     old.mkdir()
     tokenizer = json.loads((native.folder / "tokenizer.json").read_text())["model"]
     (old / "vocab.json").write_text(json.dumps(tokenizer["vocab"]))
-    (old / "merges.txt").write_text("#version: 0.2\n" + "".join(" ".join(pair) + "\n" for pair in tokenizer["merges"]))
-    rows = len(tokenizer["vocab"]) + 1024  # the original has rows for the tokens that its processor adds
+    (old / "merges.txt").write_text(
+        "#version: 0.2\n" + "".join(" ".join(pair) + "\n" for pair in tokenizer["merges"])
+    )
+    rows = (
+        len(tokenizer["vocab"]) + 1024
+    )  # the original has rows for the tokens that its processor adds
     torch.manual_seed(0)
     net.resize_token_embeddings(rows, mean_resizing=False)
     tensors = {microsoft_name(name): tensor.clone() for name, tensor in net.state_dict().items()}
@@ -325,7 +427,10 @@ def test_the_microsoft_layout_is_converted_on_load(tiny, docs, tmp_path):
         "language_model.final_logits_bias": torch.zeros(1, rows),
     }
     torch.save(tensors, old / "pytorch_model.bin")
-    vision = config["vision_config"] | {"model_type": "davit", "dim_embed": config["vision_config"]["embed_dim"]}
+    vision = config["vision_config"] | {
+        "model_type": "davit",
+        "dim_embed": config["vision_config"]["embed_dim"],
+    }
     vision.pop("embed_dim")
     vision |= {
         "image_pos_embed": {"max_pos_embeddings": 50},
@@ -344,14 +449,16 @@ def test_the_microsoft_layout_is_converted_on_load(tiny, docs, tmp_path):
         }
     }
     (old / "config.json").write_text(
-        json.dumps({"model_type": "florence2", "vision_config": vision, "text_config": text} | remote)
+        json.dumps(
+            {"model_type": "florence2", "vision_config": vision, "text_config": text} | remote
+        )
     )
     (old / "preprocessor_config.json").write_text(
         json.dumps(json.loads(native.processor().image_processor.to_json_string()) | remote)
     )
 
-    converted = weights.locate(str(old))
-    for name, tensor in weights.load(converted).state_dict().items():
+    converted = model_files.locate(str(old))
+    for name, tensor in model_files.load(converted).state_dict().items():
         assert torch.equal(tensor[:rows], net.state_dict()[name]), name
     words = converted.processor().tokenizer
     assert words.convert_tokens_to_ids(["<od>", "<loc_0>", "<and>", "<image>"]) == [
@@ -363,7 +470,16 @@ def test_the_microsoft_layout_is_converted_on_load(tiny, docs, tmp_path):
     assert words.image_token_id == converted.config().image_token_id == rows
     folder = train(old, docs, tmp_path / "run", "--use-lora", "--max-steps", 1)
     run(
-        ["--model", str(folder), "--dataset", str(docs), "--output", str(tmp_path / "e"), "--max-new-tokens", "2"],
+        [
+            "--model",
+            str(folder),
+            "--dataset",
+            str(docs),
+            "--output",
+            str(tmp_path / "e"),
+            "--max-new-tokens",
+            "2",
+        ],
         main=evaluate.main,
     )
     train(old, docs, tmp_path / "full", "--max-steps", 1)

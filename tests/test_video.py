@@ -14,11 +14,11 @@ from support import Parts, assert_equals_plain, finish, noise, plain_inputs, run
 
 import data
 import evaluate
-from vlm_ddp import video
-from vlm_ddp.errors import BadRow
-from vlm_ddp.images import Picture
-from vlm_ddp.sources import Options
-from vlm_ddp.video import Clip
+from vlm_ddp.dataset.media import video
+from vlm_ddp.dataset.media.images import Picture
+from vlm_ddp.dataset.media.video import Clip
+from vlm_ddp.dataset.sources import Options
+from vlm_ddp.util.errors import BadRow
 
 VIDEO_FAMILIES = ["smolvlm2", "qwen2_vl"]
 
@@ -35,8 +35,17 @@ def every_frame(path):
 @pytest.fixture(scope="module")
 def long_clips(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clips")
-    kinds = {"mp4": "libx264", "webm": "libvpx-vp9", "mkv": "libx264", "avi": "mpeg4", "mpg": "mpeg2video"}
-    paths = [write_clip(folder / f"clip.{suffix}", frames=120, codec=codec) for suffix, codec in kinds.items()]
+    kinds = {
+        "mp4": "libx264",
+        "webm": "libvpx-vp9",
+        "mkv": "libx264",
+        "avi": "mpeg4",
+        "mpg": "mpeg2video",
+    }
+    paths = [
+        write_clip(folder / f"clip.{suffix}", frames=120, codec=codec)
+        for suffix, codec in kinds.items()
+    ]
     return {path: every_frame(path) for path in paths}
 
 
@@ -45,7 +54,9 @@ def test_sampled_frames_are_those_of_decoding_everything(long_clips, count, kind
     path, whole = list(long_clips.items())[kind]
     frames, chosen = encoded(path).sample(count), video.evenly(120, count)
     assert np.array_equal(np.array(frames.images), np.array(whole)[chosen])
-    assert frames.seconds == pytest.approx([n / 25 for n in chosen]) and frames.duration == pytest.approx(4.8)
+    assert frames.seconds == pytest.approx(
+        [n / 25 for n in chosen]
+    ) and frames.duration == pytest.approx(4.8)
 
 
 def test_sampling_decodes_only_from_the_key_frames_before_the_chosen_ones(long_clips):
@@ -73,14 +84,21 @@ def test_a_loader_worker_decodes_after_its_parent_has(long_clips):
 
 def test_a_clip_recorded_sideways_is_turned_upright(tmp_path):
     plain, turned = (write_clip(tmp_path / f"{angle}.mp4", rotation=angle) for angle in (0, 90))
-    assert np.array_equal(encoded(turned).sample(1).images[0], np.rot90(encoded(plain).sample(1).images[0]))
+    assert np.array_equal(
+        encoded(turned).sample(1).images[0], np.rot90(encoded(plain).sample(1).images[0])
+    )
 
 
-@pytest.mark.parametrize("fault", ["cut off", "cut off after its index", "text", "missing", "playlist"])
+@pytest.mark.parametrize(
+    "fault", ["cut off", "cut off after its index", "text", "missing", "playlist"]
+)
 def test_a_bad_clip_is_named(tmp_path, fault):
     path = write_clip(tmp_path / "clip.mp4", frames=60, index_first="index" in fault)
     content, good = path.read_bytes(), write_clip(tmp_path / "other.mp4")
-    other = {"text": b"not a video", "playlist": f"ffconcat version 1.0\nfile {good.name}\n".encode()}
+    other = {
+        "text": b"not a video",
+        "playlist": f"ffconcat version 1.0\nfile {good.name}\n".encode(),
+    }
     path.write_bytes(other.get(fault, content[: len(content) * 2 // 3]))
     with pytest.raises(BadRow, match=r"clip\.mp4"):
         encoded(path.with_suffix(".mp4.gone") if fault == "missing" else path).check()
@@ -103,7 +121,9 @@ def clips(tmp_path_factory):
     return write_rows(folder / "rows.jsonl", rows)
 
 
-@pytest.mark.parametrize("more", [(), ("--use-lora",), ("--pack-images", 1)], ids=["packed", "lora", "unpacked"])
+@pytest.mark.parametrize(
+    "more", [(), ("--use-lora",), ("--pack-images", 1)], ids=["packed", "lora", "unpacked"]
+)
 @pytest.mark.parametrize("family", VIDEO_FAMILIES)
 def test_questions_on_clips_give_the_plain_loss_and_gradients(tiny, clips, family, more):
     assert_equals_plain(Parts(tiny(family), clips, *more))
@@ -117,13 +137,24 @@ def test_a_clip_is_encoded_once_and_answered_as_by_generate(tiny, clips, family)
     ours = parts.model.eval().answer(batch, set(), 5)[1]
     parts.model.net.set_attn_implementation("sdpa")
     for number, answer in zip(batch.numbers, ours, strict=True):
-        inputs = plain_inputs(parts.prompter.processor, parts.examples.example(number), answered=False)
-        assert parts.model.net.generate(**inputs, max_new_tokens=5, do_sample=False)[0, -5:].tolist() == answer
+        inputs = plain_inputs(
+            parts.encoder.processor, parts.examples.example(number), answered=False
+        )
+        assert (
+            parts.model.net.generate(**inputs, max_new_tokens=5, do_sample=False)[0, -5:].tolist()
+            == answer
+        )
 
 
 def test_every_way_to_write_a_clip_gives_the_same_example(clips):
     def chat(content, **cells):
-        return {"messages": [{"role": "user", "content": content}, {"role": "assistant", "content": "x"}], **cells}
+        return {
+            "messages": [
+                {"role": "user", "content": content},
+                {"role": "assistant", "content": "x"},
+            ],
+            **cells,
+        }
 
     text = {"type": "text", "text": "Why?"}
     rows = [
@@ -134,36 +165,57 @@ def test_every_way_to_write_a_clip_gives_the_same_example(clips):
         chat([{"type": "video"}, text], video="a.mp4"),
         chat([{"type": "video", "video": "a.mp4"}, text]),
     ]
-    (sheet := clips.with_name("sheet.csv")).write_text("My clips\n\nVideo;Question;Answer\na.mp4;Why?;x\n")
+    (sheet := clips.with_name("sheet.csv")).write_text(
+        "My clips\n\nVideo;Question;Answer\na.mp4;Why?;x\n"
+    )
     found = [
         data.Splits(str(path), Options()).for_scoring()
         for path in (write_rows(clips.with_name("all.jsonl"), rows), sheet)
     ]
     examples = [own.example(n) for own in found for n in range(len(own))]
-    assert len(examples) == 7 and len({(example.images, example.turns) for example in examples}) == 1
+    assert (
+        len(examples) == 7 and len({(example.images, example.turns) for example in examples}) == 1
+    )
 
 
-def test_pixel_limits_and_the_frame_count_set_the_tokens_and_are_remembered(tiny, clips, tmp_path, capsys):
+def test_pixel_limits_and_the_frame_count_set_the_tokens_and_are_remembered(
+    tiny, clips, tmp_path, capsys
+):
     def tokens(model, *more):
         return len(Parts(model, clips, *more).share([0]).batches[0].pages[0].tokens)
 
     limits = ("--video-frames", 4, "--min-pixels", 20 * 784, "--max-pixels", 30 * 784)
     assert 2 * 20 <= tokens(tiny("qwen2_vl"), *limits) <= 2 * 30
     assert tokens(tiny("qwen2_vl"), "--max-pixels", 2 * 784) == 4
-    folder = train(tiny("qwen2_vl"), clips, tmp_path / "run", "--no-validation", "--use-lora", *limits)
+    folder = train(
+        tiny("qwen2_vl"), clips, tmp_path / "run", "--no-validation", "--use-lora", *limits
+    )
     assert tokens(folder) == tokens(tiny("qwen2_vl"), *limits)
-    words = ["--model", folder, "--video", clips.with_name("a.mp4"), "--question", "Why?", "--max-new-tokens", 2]
+    words = [
+        "--model",
+        folder,
+        "--video",
+        clips.with_name("a.mp4"),
+        "--question",
+        "Why?",
+        "--max-new-tokens",
+        2,
+    ]
     run(list(map(str, words)), main=evaluate.main)
 
 
-def test_smolvlm_at_fewer_pixels_is_still_the_plain_model_and_its_checkpoint_keeps_the_size(tiny, clips, tmp_path):
+def test_smolvlm_at_fewer_pixels_is_still_the_plain_model_and_its_checkpoint_keeps_the_size(
+    tiny, clips, tmp_path
+):
     def shapes(*words):
         return [tuple(page.pixels.shape) for page in Parts(*words).share([0, 3]).batches[0].pages]
 
     fewer = ("--max-pixels", 20 * 20)
     assert_equals_plain(Parts(tiny("smolvlm2"), clips, *fewer))
     folder = train(tiny("smolvlm2"), clips, tmp_path / "run", "--no-validation", *fewer)
-    assert shapes(folder, clips) == shapes(folder, clips, *fewer) == [(8, 3, 16, 16), (1, 3, 16, 16)]
+    assert (
+        shapes(folder, clips) == shapes(folder, clips, *fewer) == [(8, 3, 16, 16), (1, 3, 16, 16)]
+    )
     assert shapes(folder, clips, "--image-size", 64) == shapes(tiny("smolvlm2"), clips)
 
 
@@ -172,13 +224,15 @@ def test_a_row_with_an_image_and_a_video_must_say_which_it_means(clips):
     path = str(write_rows(clips.with_name("both.jsonl"), [row]))
     assert "--columns" in data.Splits(path, Options()).for_scoring().sources[0].faults[0]
     for role, kind in {"image": Picture, "video": Clip}.items():
-        assert isinstance(data.Splits(path, Options({role: role})).for_scoring().example(0).images[0], kind)
+        assert isinstance(
+            data.Splits(path, Options({role: role})).for_scoring().example(0).images[0], kind
+        )
 
 
 def test_other_frames_are_not_served_from_the_cache(tiny, clips, empty_cache):
     def features(frames):
         parts = Parts(tiny("qwen2_vl"), clips, "--use-lora", "--video-frames", frames)
-        parts.model.use_cache(parts.prompter, None, 1)
+        parts.model.use_cache(parts.encoder, None, 1)
         parts.collator.cache = parts.model.cache
         found = parts.model.look(parts.share([0]).batches[0].pages)
         parts.model.cache.wait()
@@ -194,9 +248,12 @@ def test_a_model_that_takes_no_video_says_so(tiny, clips, tmp_path, capsys, fami
 
 
 @pytest.mark.parametrize(
-    ("package", "more"), [("av", ()), ("bitsandbytes", ("--qlora",)), ("tensorboard", ("--report-to", "tensorboard"))]
+    ("package", "more"),
+    [("av", ()), ("bitsandbytes", ("--qlora",)), ("tensorboard", ("--report-to", "tensorboard"))],
 )
-def test_a_missing_extra_is_named_with_its_install_command(tiny, clips, tmp_path, monkeypatch, capsys, package, more):
+def test_a_missing_extra_is_named_with_its_install_command(
+    tiny, clips, tmp_path, monkeypatch, capsys, package, more
+):
     monkeypatch.setitem(sys.modules, package, None)
     train(tiny("qwen2_vl"), clips, tmp_path / "run", "--no-validation", *more, status=2)
     assert capsys.readouterr().err.strip().endswith(f"pip install {package}")

@@ -30,7 +30,8 @@ from support import (
 
 import evaluate
 from tasks import video_score
-from vlm_ddp import export, videofeedback
+from vlm_ddp import export
+from vlm_ddp.tasklib import videofeedback
 
 TASK = ("--task", "video_score", "--scores", "sharp", "steady", "--video-frames", 4)
 
@@ -54,13 +55,15 @@ def test_loss_and_gradients_equal_those_of_the_plain_forward_pass(tiny, scored, 
     net.set_attn_implementation("sdpa")
     net.zero_grad()
     for example in map(parts.examples.example, range(len(parts.examples))):
-        inputs = plain_inputs(parts.prompter.processor, example, answered=False, frames=4)
+        inputs = plain_inputs(parts.encoder.processor, example, answered=False, frames=4)
         hidden = net.model(**inputs).last_hidden_state[0]
         outputs = net.task_head(hidden.mean(0) if "mean" in more else hidden[-1])
         labels = torch.tensor([int(label) for label in example.answers])
         classify = "--classes" in more
         losses.append(
-            F.cross_entropy(outputs.view(2, 4), labels - 1) if classify else F.mse_loss(outputs, labels.float())
+            F.cross_entropy(outputs.view(2, 4), labels - 1)
+            if classify
+            else F.mse_loss(outputs, labels.float())
         )
     (plain := torch.stack(losses).mean()).backward()
     torch.testing.assert_close(ours, (plain.detach(), gradients(net)), atol=1e-5, rtol=1e-4)
@@ -74,42 +77,87 @@ def test_spearman_is_scipys_also_with_ties(pairs):
 
 
 @pytest.mark.parametrize(
-    "more", [(), ("--use-lora",), ("--qlora", "--dora"), ("--freeze", "vision", "projector", "language")], ids=str
+    "more",
+    [(), ("--use-lora",), ("--qlora", "--dora"), ("--freeze", "vision", "projector", "language")],
+    ids=str,
 )
-def test_the_head_is_saved_and_scores_a_new_clip_also_after_a_merge(tiny, scored, tmp_path, capsys, more):
+def test_the_head_is_saved_and_scores_a_new_clip_also_after_a_merge(
+    tiny, scored, tmp_path, capsys, more
+):
     folder = train(
-        tiny("qwen2_vl"), scored, tmp_path / "run", *TASK, "--lr", 1e-4, "--global-batch-size", 5, *NO_DROPOUT, *more
+        tiny("qwen2_vl"),
+        scored,
+        tmp_path / "run",
+        *TASK,
+        "--lr",
+        1e-4,
+        "--global-batch-size",
+        5,
+        *NO_DROPOUT,
+        *more,
     )
     rows, seen = metrics(folder), read_rows(folder / "predictions/clips.latest.jsonl")[0]
     assert rows[-1]["epoch_train_loss"] < rows[1]["epoch_train_loss"]
-    assert {"clips_val_spearman", "clips_val_spearman_sharp", "clips_val_spearman_steady"} <= rows[-1].keys()
+    assert {"clips_val_spearman", "clips_val_spearman_sharp", "clips_val_spearman_steady"} <= rows[
+        -1
+    ].keys()
     assert "sharp: " in (folder / "report.html").read_text()
     assert export.main([str(folder), "--output", str(tmp_path / "merged")]) == 0
     for model in (folder, tmp_path / "merged"):
         capsys.readouterr()
-        words = ["--model", model, "--video", scored / "5.mp4", "--prompt", seen["question"], "--precision", "fp32"]
+        words = [
+            "--model",
+            model,
+            "--video",
+            scored / "5.mp4",
+            "--prompt",
+            seen["question"],
+            "--precision",
+            "fp32",
+        ]
         run(list(map(str, words)), main=evaluate.main)
         scores = yaml.safe_load(capsys.readouterr().out)
-        assert scores == pytest.approx(seen["scores"], abs=0.5 if "--qlora" in more and model != folder else 2e-4)
+        assert scores == pytest.approx(
+            seen["scores"], abs=0.5 if "--qlora" in more and model != folder else 2e-4
+        )
 
 
 def test_a_folder_of_clips_gets_a_sheet_and_classes_get_an_accuracy(tiny, scored, tmp_path):
     folder = train(tiny("smolvlm2"), scored, tmp_path / "run", *TASK, "--classes", 1, 2, 3, 4)
-    run(["--model", str(folder), "--video", str(scored), "--output", str(tmp_path)], main=evaluate.main)
+    run(
+        ["--model", str(folder), "--video", str(scored), "--output", str(tmp_path)],
+        main=evaluate.main,
+    )
     header, *lines = (tmp_path / "answers.csv").read_text("utf-8-sig").splitlines()
     assert header.endswith('"sharp","steady"') and len(lines) == 8 and lines[0][-2] in "1234"
     words = ["--model", folder, "--dataset", scored, "--output", tmp_path, "--precision", "fp32"]
     run(list(map(str, words)), main=evaluate.main)
-    assert json.loads((tmp_path / "metrics.json").read_text())["accuracy"] == metrics(folder)[-1]["clips_val_accuracy"]
+    assert (
+        json.loads((tmp_path / "metrics.json").read_text())["accuracy"]
+        == metrics(folder)[-1]["clips_val_accuracy"]
+    )
 
 
-def test_a_sheet_as_people_save_it_gives_the_same_scores_and_bad_ones_are_named(tiny, scored, tmp_path, capsys):
+def test_a_sheet_as_people_save_it_gives_the_same_scores_and_bad_ones_are_named(
+    tiny, scored, tmp_path, capsys
+):
     sheet = tmp_path / "grades.csv"
     sheet.write_text("\ufeffGrades;;\r\n\r\nVideo;SHARP;Steady;Rater\r\n0.mp4;2,5;3;me\r\n")
     parts = Parts(tiny("qwen2_vl"), sheet, *TASK, "--image-root", scored)
     assert parts.share().batches[0].labels.tolist() == [[2.5, 3.0]]
-    sheet.write_text('video,sharp,steady\n0.mp4,good,1\n1.mp4,,1\n2.mp4,"1,000",1\n3.mp4,nan,1\n4.mp4,1,1\n')
-    train(tiny("qwen2_vl"), sheet, tmp_path / "run", *TASK, "--image-root", scored, "--no-validation", status=2)
+    sheet.write_text(
+        'video,sharp,steady\n0.mp4,good,1\n1.mp4,,1\n2.mp4,"1,000",1\n3.mp4,nan,1\n4.mp4,1,1\n'
+    )
+    train(
+        tiny("qwen2_vl"),
+        sheet,
+        tmp_path / "run",
+        *TASK,
+        "--image-root",
+        scored,
+        "--no-validation",
+        status=2,
+    )
     message = capsys.readouterr().err
     assert "4 bad rows" in message and "row 2: its 'sharp' is 'good'" in message
 
@@ -131,16 +179,28 @@ def test_videofeedback_loads_by_name_from_a_copy_and_from_a_hub(tiny, tmp_path):
             ]
             write_rows(repo / config / f"{split}.jsonl", rows)
             with zipfile.ZipFile(repo / config / f"frames_{config}_{split}.zip", "w") as packed:
-                for n, name in enumerate(f"{row['id']}/{frame}" for row in rows for frame in row["images"]):
+                for n, name in enumerate(
+                    f"{row['id']}/{frame}" for row in rows for frame in row["images"]
+                ):
                     with packed.open(f"frames_{config}/{name}", "w") as file:
                         noise(n + 100 * count).save(file, "JPEG")
     configs = [
-        {"config_name": name, "data_files": [{"split": s, "path": f"{name}/{s}.jsonl"} for s in ("train", "test")]}
+        {
+            "config_name": name,
+            "data_files": [{"split": s, "path": f"{name}/{s}.jsonl"} for s in ("train", "test")],
+        }
         for name in ("annotated", "real")
     ]
     (repo / "README.md").write_text(f"---\n{yaml.safe_dump({'configs': configs})}---\n")
     words = ("--task", "video_score", "--max-steps", 2, *NO_DROPOUT)
-    local = train(tiny("qwen2_vl"), "videofeedback:annotated,real", tmp_path / "local", *words, "--data-dir", tmp_path)
+    local = train(
+        tiny("qwen2_vl"),
+        "videofeedback:annotated,real",
+        tmp_path / "local",
+        *words,
+        "--data-dir",
+        tmp_path,
+    )
     assert "9 questions on 9 clips" in (local / "train.log").read_text()
     assert "videofeedback_val_spearman_dynamic_degree" in metrics(local)[-1]
     with fake_hub.serving(tmp_path) as hub:

@@ -17,9 +17,10 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from vlm_ddp import flags, scripts_folder
-from vlm_ddp.errors import UserError, one_line_errors
-from vlm_ddp.scripts_folder import PACKAGE, SCRIPTS
+from vlm_ddp import flags
+from vlm_ddp.util import scripts_folder
+from vlm_ddp.util.errors import UserError, one_line_errors
+from vlm_ddp.util.scripts_folder import PACKAGE, SCRIPTS
 
 COMMANDS = {
     "train": (SCRIPTS / "train_ddp.py", flags.train_parser),
@@ -48,7 +49,9 @@ def run(name: str, words: list[str]) -> None:
     """Scripts run by their paths: as installed modules, `data` and `evaluate` would collide with other packages."""
     script, make_parser = COMMANDS[name]
     os.environ[scripts_folder.LAUNCHED] = "1"
-    if name != "train" or not flags.task_named(words):  # help and typing errors needn't wait for torch to load
+    if name != "train" or not flags.task_named(
+        words
+    ):  # help and typing errors needn't wait for torch to load
         description = ast.get_docstring(ast.parse(script.read_text(encoding="utf-8"))) or ""
         parser = make_parser(description.replace(scripts_folder.BY_HAND[name], f"vlm-ddp {name}"))
         parser.prog = f"vlm-ddp {name}"
@@ -61,10 +64,13 @@ def run(name: str, words: list[str]) -> None:
 
 def copy(words: list[str]) -> None:
     parser = flags.Parser(
-        "Write out the four scripts, the tasks, the recipes, and vlm_ddp/ with the flags.", config=False
+        "Write out the four scripts, the tasks, the recipes, and vlm_ddp/ with the flags.",
+        config=False,
     )
     parser.prog = "vlm-ddp copy"
-    parser.add_argument("folder", type=Path, help="is made if it is missing; no file in it is overwritten")
+    parser.add_argument(
+        "folder", type=Path, help="is made if it is missing; no file in it is overwritten"
+    )
     folder = parser.parse_args(words).folder
     if taken := [place for place in scripts_folder.sources() if os.path.lexists(folder / place)]:
         raise UserError(f"{folder / taken[0]} exists; choose a new folder")

@@ -11,32 +11,43 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
-from vlm_ddp import adapters, card, checkpoints, console, flags, launch, ledger, storage, upload, weights
-from vlm_ddp.errors import RunFailed, UserError, first_line, one_line_errors
+from vlm_ddp import flags
+from vlm_ddp.dataset import ledger
+from vlm_ddp.nets import adapters, model_files
+from vlm_ddp.parallel import launch
+from vlm_ddp.run import card, checkpoints, upload
+from vlm_ddp.util import console, storage
+from vlm_ddp.util.errors import RunFailed, UserError, first_line, one_line_errors
 
 
-def export(stored: weights.Stored, output: Path, dtype: torch.dtype) -> None:
+def export(stored: model_files.ModelFiles, output: Path, dtype: torch.dtype) -> None:
     info = {"trained_from": stored.root.public_name} | stored.info
     for key in ("base_model", "base_weights", "qlora"):  # these are about the adapter
         info.pop(key, None)
-    trained = checkpoints.read_state(stored.folder)["progress"] if (stored.folder / checkpoints.STATE).exists() else {}
+    trained = (
+        checkpoints.read_state(stored.folder)["progress"]
+        if (stored.folder / checkpoints.STATE).exists()
+        else {}
+    )
     # Scores on 4-bit weights are not those of the merged model.
     scores = {} if stored.info.get("qlora") else trained.get("scores", {})
     with storage.drafted(output) as draft:
         draft.mkdir()  # before the work, in case it can't be made
         stored.download()
-        net = weights.load(stored.root, torch.float32)
+        net = model_files.load(stored.root, torch.float32)
         if stored.base:
             net = adapters.merge(net, stored.folder)
         net = net.to(dtype)
-        weights.save(net, net.state_dict(), draft, info, dtype)
+        model_files.save(net, net.state_dict(), draft, info, dtype)
         if hasattr(net.config, "vision_config"):
             stored.processor().save_pretrained(draft)
         for file in stored.folder.glob("task_*"):  # a task's head or tokenizer
             shutil.copyfile(file, draft / file.name)
         if (stored.folder / ledger.FILE).exists():
             ledger.Ledger.read(stored.folder).write(draft)
-        (draft / weights.INFO).write_text(json.dumps({"format": weights.FORMAT} | info, indent=1))
+        (draft / model_files.INFO).write_text(
+            json.dumps({"format": model_files.FORMAT} | info, indent=1)
+        )
         card.write(draft, info, trained.get("step"), scores)
 
 
@@ -47,13 +58,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         output = Path(args.output)
         if output.is_file() or any(output.glob("*")):
             raise UserError(f"{output} exists; choose a new folder")
-        stored = weights.locate(args.checkpoint)
+        stored = model_files.locate(args.checkpoint)
         repo = args.push_to_hub and upload.check_access(args.push_to_hub, args.public)
         try:
             export(stored, output.resolve(), getattr(torch, args.dtype))
         except (OSError, SafetensorError) as error:
             raise RunFailed(f"can't write {output}: {first_line(error)}") from None
-        console.log.info(f"Wrote {output}, from {stored.name}. Its README.md shows how plain transformers loads it.")
+        console.log.info(
+            f"Wrote {output}, from {stored.name}. Its README.md shows how plain transformers loads it."
+        )
         if repo:
             upload.push(output, repo)
     return 0

@@ -8,8 +8,8 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vlm_ddp.errors import UserError
-from vlm_ddp.parsing import Parser, bounded, read_config
+from vlm_ddp.util.errors import UserError
+from vlm_ddp.util.parsing import Parser, bounded, read_config
 
 DEFAULT_MODEL = "florence-community/Florence-2-large-ft"
 FULL_LR, LORA_LR = 1e-6, 3e-4  # docs/performance.md has the sweep behind the second
@@ -18,7 +18,11 @@ SWITCH = argparse.BooleanOptionalAction
 
 def parse_ratios(text: str) -> tuple[float, ...]:
     ratios = tuple(map(float, text.split(",")))
-    if len(ratios) not in (2, 3) or not all(0 <= ratio < math.inf for ratio in ratios) or not ratios[0]:
+    if (
+        len(ratios) not in (2, 3)
+        or not all(0 <= ratio < math.inf for ratio in ratios)
+        or not ratios[0]
+    ):
         raise ValueError(f"{text!r} is not two or three shares such as 949,50,1")
     return (*ratios, 0.0)[:3]
 
@@ -30,7 +34,9 @@ FRACTION = bounded(float, lambda x: 0 <= x < 1, "a number from 0 to under 1")
 PAIR = bounded(str, lambda text: "=" in text, "of the form ROLE=COLUMN")
 RATIOS = bounded(parse_ratios, bool, "two or three shares such as 949,50,1")
 SHARE = bounded(float, lambda x: 0 < x <= 1, "a number over 0 and up to 1")
-TEMPLATE = bounded(str, lambda text: text.count("{question}") == 1, "a text with {question} in it once")
+TEMPLATE = bounded(
+    str, lambda text: text.count("{question}") == 1, "a text with {question} in it once"
+)
 NAME = bounded(str, lambda text: bool(re.fullmatch(r"[^./\\][^/\\]*", text)), "a plain folder name")
 
 
@@ -38,33 +44,137 @@ def add_shared(parser: Parser) -> None:
     add = parser.group("data")
     add("--dataset", metavar="SOURCE", help="docvqa, cauldron[:CONFIG,...], vqainstruct, demo, a file, a folder, "
         "a Hub id[:CONFIG], or a mixture file")  # fmt: skip
-    add("--columns", nargs="+", type=PAIR, default=[], metavar="ROLE=COLUMN", help="for columns with unusual names")
-    add("--fields", nargs="+", default=[], metavar="COLUMN", help="columns that each answer one question")
-    add("--ignore-columns", nargs="+", default=[], metavar="COLUMN", help="read the rows as if without these")
-    add("--skip-empty-cells", action=SWITCH, default=False, help="an empty field is unlabelled, not absent")
-    add("--image-root", metavar="DIR", help="image paths are relative to this (default: the file's folder)")
-    add("--prompts-file", metavar="FILE", help="prompts to draw from for captions, one on each line")
-    add("--max-rows", type=POSITIVE, metavar="N", help="of each file, split or config; fetches only what it needs")
-    add("--split-ratios", type=RATIOS, metavar="A,B,C", help="train, validation and test shares, for data without")
-    add("--split-by", metavar="COLUMN", help="keep rows with the same value in one split (default: by document)")
-    add("--data-dir", metavar="DIR", help="holds local copies named DocumentVQA, the_cauldron or Docmatix")
+    add(
+        "--columns",
+        nargs="+",
+        type=PAIR,
+        default=[],
+        metavar="ROLE=COLUMN",
+        help="for columns with unusual names",
+    )
+    add(
+        "--fields",
+        nargs="+",
+        default=[],
+        metavar="COLUMN",
+        help="columns that each answer one question",
+    )
+    add(
+        "--ignore-columns",
+        nargs="+",
+        default=[],
+        metavar="COLUMN",
+        help="read the rows as if without these",
+    )
+    add(
+        "--skip-empty-cells",
+        action=SWITCH,
+        default=False,
+        help="an empty field is unlabelled, not absent",
+    )
+    add(
+        "--image-root",
+        metavar="DIR",
+        help="image paths are relative to this (default: the file's folder)",
+    )
+    add(
+        "--prompts-file", metavar="FILE", help="prompts to draw from for captions, one on each line"
+    )
+    add(
+        "--max-rows",
+        type=POSITIVE,
+        metavar="N",
+        help="of each file, split or config; fetches only what it needs",
+    )
+    add(
+        "--split-ratios",
+        type=RATIOS,
+        metavar="A,B,C",
+        help="train, validation and test shares, for data without",
+    )
+    add(
+        "--split-by",
+        metavar="COLUMN",
+        help="keep rows with the same value in one split (default: by document)",
+    )
+    add(
+        "--data-dir",
+        metavar="DIR",
+        help="holds local copies named DocumentVQA, the_cauldron or Docmatix",
+    )
     add("--skip-bad-rows", action=SWITCH, default=False, help="count bad rows and leave them out")
 
     add = parser.group("model")
-    add("--model", default=DEFAULT_MODEL, help="a Hub id, a model's folder, a checkpoint or a run's folder")
-    add("--processor", metavar="DIR", help="a folder or Hub id with another processor (default: the model's)")
-    add("--prompt-template", type=TEMPLATE, metavar="TEXT", help="wraps each {question} (default: the model's)")
-    add("--image-size", type=POSITIVE, metavar="N", help="the longest edge (default: the processor's)")
-    add("--min-pixels", type=POSITIVE, metavar="N", help="of an image or frame; Qwen2-VL has 784 to a token")
-    add("--max-pixels", type=POSITIVE, metavar="N", help="of an image or frame, instead of --image-size")
-    add("--image-fit", choices=("pad", "stretch"), help="make images square first (default: the processor's way)")
-    add("--video-frames", type=POSITIVE, metavar="N", help="evenly spaced frames of each clip (default: 8)")
     add(
-        "--max-length", type=POSITIVE, metavar="N", help="turns that don't fit are dropped (default: the model's limit)"
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a Hub id, a model's folder, a checkpoint or a run's folder",
     )
-    add("--max-new-tokens", type=POSITIVE, metavar="N", help="of an answer (default: fits the training answers)")
-    add("--temperature", type=AMOUNT, metavar="T", help="over 0 samples (default: greedy answers, and 1 for clips)")
-    add("--top-p", type=SHARE, default=1.0, metavar="P", help="sample from the likeliest tokens that add up to this")
+    add(
+        "--processor",
+        metavar="DIR",
+        help="a folder or Hub id with another processor (default: the model's)",
+    )
+    add(
+        "--prompt-template",
+        type=TEMPLATE,
+        metavar="TEXT",
+        help="wraps each {question} (default: the model's)",
+    )
+    add(
+        "--image-size",
+        type=POSITIVE,
+        metavar="N",
+        help="the longest edge (default: the processor's)",
+    )
+    add(
+        "--min-pixels",
+        type=POSITIVE,
+        metavar="N",
+        help="of an image or frame; Qwen2-VL has 784 to a token",
+    )
+    add(
+        "--max-pixels",
+        type=POSITIVE,
+        metavar="N",
+        help="of an image or frame, instead of --image-size",
+    )
+    add(
+        "--image-fit",
+        choices=("pad", "stretch"),
+        help="make images square first (default: the processor's way)",
+    )
+    add(
+        "--video-frames",
+        type=POSITIVE,
+        metavar="N",
+        help="evenly spaced frames of each clip (default: 8)",
+    )
+    add(
+        "--max-length",
+        type=POSITIVE,
+        metavar="N",
+        help="turns that don't fit are dropped (default: the model's limit)",
+    )
+    add(
+        "--max-new-tokens",
+        type=POSITIVE,
+        metavar="N",
+        help="of an answer (default: fits the training answers)",
+    )
+    add(
+        "--temperature",
+        type=AMOUNT,
+        metavar="T",
+        help="over 0 samples (default: greedy answers, and 1 for clips)",
+    )
+    add(
+        "--top-p",
+        type=SHARE,
+        default=1.0,
+        metavar="P",
+        help="sample from the likeliest tokens that add up to this",
+    )
 
     add = parser.group("machine")
     add("--nproc", type=POSITIVE, metavar="N", help="processes (default: one for each GPU, else 1)")
@@ -74,14 +184,58 @@ def add_shared(parser: Parser) -> None:
         default="auto",
         help="what the model computes in",
     )
-    add("--attention", choices=("auto", "sdpa", "eager"), default="auto", help="kernels that can isolate examples")
-    add("--eval-batch-size", type=POSITIVE, default=128, metavar="N", help="questions per rank per pass")
-    add("--pack-tokens", type=POSITIVE, default=16384, metavar="N", help="a pass with more tokens is split")
-    add("--pack-images", type=POSITIVE, default=32, metavar="N", help="a pass with more images is split")
-    add("--num-workers", type=COUNT, metavar="N", help="loader workers per rank (default: up to 4 on a GPU, else 0)")
-    add("--feature-cache", action=SWITCH, default=True, help="keep a frozen vision tower's output on disk")
-    add("--cache-gb", type=AMOUNT, metavar="GB", help="its budget (default: 50, or half the free space if less)")
-    add("--timeout-minutes", type=AMOUNT, default=30, metavar="M", help="how long a rank waits for the others")
+    add(
+        "--attention",
+        choices=("auto", "sdpa", "eager"),
+        default="auto",
+        help="kernels that can isolate examples",
+    )
+    add(
+        "--eval-batch-size",
+        type=POSITIVE,
+        default=128,
+        metavar="N",
+        help="questions per rank per pass",
+    )
+    add(
+        "--pack-tokens",
+        type=POSITIVE,
+        default=16384,
+        metavar="N",
+        help="a pass with more tokens is split",
+    )
+    add(
+        "--pack-images",
+        type=POSITIVE,
+        default=32,
+        metavar="N",
+        help="a pass with more images is split",
+    )
+    add(
+        "--num-workers",
+        type=COUNT,
+        metavar="N",
+        help="loader workers per rank (default: up to 4 on a GPU, else 0)",
+    )
+    add(
+        "--feature-cache",
+        action=SWITCH,
+        default=True,
+        help="keep a frozen vision tower's output on disk",
+    )
+    add(
+        "--cache-gb",
+        type=AMOUNT,
+        metavar="GB",
+        help="its budget (default: 50, or half the free space if less)",
+    )
+    add(
+        "--timeout-minutes",
+        type=AMOUNT,
+        default=30,
+        metavar="M",
+        help="how long a rank waits for the others",
+    )
 
 
 def train_parser(description: str | None = None) -> Parser:
@@ -89,65 +243,232 @@ def train_parser(description: str | None = None) -> Parser:
     add_shared(parser)
 
     add = parser.group("what trains")
-    add("--task", metavar="NAME", help="a file in tasks/; with --help, its flags show (default: question answering)")
+    add(
+        "--task",
+        metavar="NAME",
+        help="a file in tasks/; with --help, its flags show (default: question answering)",
+    )
     add("--use-lora", action=SWITCH, default=False, help="train adapters, and freeze the rest")
     add("--lora-rank", type=POSITIVE, default=8, metavar="R", help="the adapters' width")
-    add("--lora-alpha", type=POSITIVE, default=8, metavar="A", help="they are scaled by alpha / sqrt(rank)")
+    add(
+        "--lora-alpha",
+        type=POSITIVE,
+        default=8,
+        metavar="A",
+        help="they are scaled by alpha / sqrt(rank)",
+    )
     add("--lora-dropout", type=FRACTION, default=0.05, metavar="P", help="on their input")
-    add("--lora-targets", nargs="+", default=["language"], metavar="PATTERN", help="linear layers that get one")
+    add(
+        "--lora-targets",
+        nargs="+",
+        default=["language"],
+        metavar="PATTERN",
+        help="linear layers that get one",
+    )
     add("--dora", action=SWITCH, default=False, help="LoRA with a learned magnitude")
     add("--qlora", action=SWITCH, default=False, help="LoRA on a language model held in 4 bits")
-    add("--freeze", nargs="+", default=[], metavar="PATTERN", help="vision, projector, language, or a name pattern")
-    add("--unfreeze", nargs="+", default=[], metavar="PATTERN", help="trains in full, despite --freeze or --use-lora")
-    add("--augment", action=SWITCH, default=False, help="vary the training images mildly, as scans vary")
-    add("--dropout", type=FRACTION, metavar="P", help="replaces the model's dropout and drop path rates")
+    add(
+        "--freeze",
+        nargs="+",
+        default=[],
+        metavar="PATTERN",
+        help="vision, projector, language, or a name pattern",
+    )
+    add(
+        "--unfreeze",
+        nargs="+",
+        default=[],
+        metavar="PATTERN",
+        help="trains in full, despite --freeze or --use-lora",
+    )
+    add(
+        "--augment",
+        action=SWITCH,
+        default=False,
+        help="vary the training images mildly, as scans vary",
+    )
+    add(
+        "--dropout",
+        type=FRACTION,
+        metavar="P",
+        help="replaces the model's dropout and drop path rates",
+    )
 
     add = parser.group("optimizer")
     add("--epochs", type=POSITIVE, default=10, metavar="N", help="passes over the data")
-    add("--max-steps", type=POSITIVE, metavar="N", help="overrides the epochs, and sets the schedule's length")
-    add("--batch-size", type=POSITIVE, default=6, metavar="N", help="questions per rank per forward pass")
-    add("--global-batch-size", type=POSITIVE, metavar="N", help="questions per step (default: batch size x ranks)")
-    add("--questions-per-image", type=POSITIVE, default=4, metavar="N", help="the most that stay together")
+    add(
+        "--max-steps",
+        type=POSITIVE,
+        metavar="N",
+        help="overrides the epochs, and sets the schedule's length",
+    )
+    add(
+        "--batch-size",
+        type=POSITIVE,
+        default=6,
+        metavar="N",
+        help="questions per rank per forward pass",
+    )
+    add(
+        "--global-batch-size",
+        type=POSITIVE,
+        metavar="N",
+        help="questions per step (default: batch size x ranks)",
+    )
+    add(
+        "--questions-per-image",
+        type=POSITIVE,
+        default=4,
+        metavar="N",
+        help="the most that stay together",
+    )
     add("--lr", type=AMOUNT, help=f"the peak rate (default: {FULL_LR:g}; with LoRA {LORA_LR:g})")
     for part in ("vision", "projector"):
         add(f"--{part}-lr", type=AMOUNT, metavar="LR", help=f"the {part} part's own peak rate")
-    add("--schedule", choices=("linear", "cosine", "constant"), default="linear", help="after the warm-up")
-    add("--warmup-ratio", type=FRACTION, default=0.0, metavar="R", help="the share of steps that warm up")
+    add(
+        "--schedule",
+        choices=("linear", "cosine", "constant"),
+        default="linear",
+        help="after the warm-up",
+    )
+    add(
+        "--warmup-ratio",
+        type=FRACTION,
+        default=0.0,
+        metavar="R",
+        help="the share of steps that warm up",
+    )
     add("--min-lr", type=AMOUNT, default=0.0, metavar="LR", help="where the schedule ends")
     add("--betas", type=FRACTION, nargs=2, default=[0.9, 0.999], metavar="B", help="AdamW's")
     add("--weight-decay", type=AMOUNT, default=0.0, metavar="W", help="spares norms and biases")
     add("--max-grad-norm", type=AMOUNT, default=1.0, metavar="N", help="0 turns clipping off")
-    add("--seed", type=COUNT, default=42, help="for the order of examples, adapters, dropout and augmentation")
+    add(
+        "--seed",
+        type=COUNT,
+        default=42,
+        help="for the order of examples, adapters, dropout and augmentation",
+    )
 
     add = parser.group("scaling")
-    add("--parallel", choices=("ddp", "zero", "fsdp"), default="ddp", help="zero shards the optimizer, fsdp all")
-    add("--tensor-parallel", type=POSITIVE, default=1, metavar="N", help="ranks that split each language layer")
-    add("--activation-checkpointing", action=SWITCH, default=False, help="less memory for a third more time")
+    add(
+        "--parallel",
+        choices=("ddp", "zero", "fsdp"),
+        default="ddp",
+        help="zero shards the optimizer, fsdp all",
+    )
+    add(
+        "--tensor-parallel",
+        type=POSITIVE,
+        default=1,
+        metavar="N",
+        help="ranks that split each language layer",
+    )
+    add(
+        "--activation-checkpointing",
+        action=SWITCH,
+        default=False,
+        help="less memory for a third more time",
+    )
     add("--compile", action=SWITCH, default=False, help="torch.compile each layer")
     add("--deterministic", action=SWITCH, default=False, help="GPU kernels that repeat bit for bit")
 
     add = parser.group("validation and logging")
-    add("--val-dataset", action="extend", nargs="+", default=[], metavar="[NAME=]SOURCE", help="repeatable")
-    add("--validation", action=SWITCH, default=True, help="with no validation data, some images are held out")
+    add(
+        "--val-dataset",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="[NAME=]SOURCE",
+        help="repeatable",
+    )
+    add(
+        "--validation",
+        action=SWITCH,
+        default=True,
+        help="with no validation data, some images are held out",
+    )
     add("--val-metrics", choices=("all", "loss"), default="all", help="loss skips generation")
-    add("--eval-steps", type=POSITIVE, default=1000, metavar="N", help="also at step 0 and at each epoch's end")
-    add("--max-val-item-count", type=POSITIVE, default=1000, metavar="N", help="questions of each set")
-    add("--log-steps", type=POSITIVE, default=10, metavar="N", help="steps between rows of metrics.jsonl")
+    add(
+        "--eval-steps",
+        type=POSITIVE,
+        default=1000,
+        metavar="N",
+        help="also at step 0 and at each epoch's end",
+    )
+    add(
+        "--max-val-item-count",
+        type=POSITIVE,
+        default=1000,
+        metavar="N",
+        help="questions of each set",
+    )
+    add(
+        "--log-steps",
+        type=POSITIVE,
+        default=10,
+        metavar="N",
+        help="steps between rows of metrics.jsonl",
+    )
     add("--log-gradients", action=SWITCH, default=False, help="also log param_norm and zero_grads")
-    add("--report-to", nargs="+", choices=("wandb", "tensorboard", "none"), default=["wandb"], help="trackers")
-    add("--log-predictions", action=SWITCH, default=False, help="send questions and answers to wandb as a table")
-    add("--benchmark", action=SWITCH, default=False, help="report rates, time waiting for data and peak memory")
-    add("--preview", nargs="?", const="preview.html", metavar="FILE", help="show what the model would see, and exit")
+    add(
+        "--report-to",
+        nargs="+",
+        choices=("wandb", "tensorboard", "none"),
+        default=["wandb"],
+        help="trackers",
+    )
+    add(
+        "--log-predictions",
+        action=SWITCH,
+        default=False,
+        help="send questions and answers to wandb as a table",
+    )
+    add(
+        "--benchmark",
+        action=SWITCH,
+        default=False,
+        help="report rates, time waiting for data and peak memory",
+    )
+    add(
+        "--preview",
+        nargs="?",
+        const="preview.html",
+        metavar="FILE",
+        help="show what the model would see, and exit",
+    )
 
     add = parser.group("saving and resuming")
-    add("--run-name", type=NAME, metavar="NAME", help="the same name resumes (default: two friendly words)")
-    add("--output-dir", default="./model_checkpoints", metavar="DIR", help="holds one folder for each run")
+    add(
+        "--run-name",
+        type=NAME,
+        metavar="NAME",
+        help="the same name resumes (default: two friendly words)",
+    )
+    add(
+        "--output-dir",
+        default="./model_checkpoints",
+        metavar="DIR",
+        help="holds one folder for each run",
+    )
     add("--save-steps", type=POSITIVE, metavar="N", help="also save every N steps")
-    add("--save-minutes", type=AMOUNT, default=30, metavar="M", help="the longest time between checkpoints")
-    add("--keep-checkpoints", type=POSITIVE, default=3, metavar="N", help="step_N folders that stay")
+    add(
+        "--save-minutes",
+        type=AMOUNT,
+        default=30,
+        metavar="M",
+        help="the longest time between checkpoints",
+    )
+    add(
+        "--keep-checkpoints", type=POSITIVE, default=3, metavar="N", help="step_N folders that stay"
+    )
     add("--exit-after-minutes", type=AMOUNT, metavar="M", help="then save and exit with status 75")
     add("--resume-from", metavar="PATH", help="continue this checkpoint")
-    add("--overwrite", action=SWITCH, default=False, help="move the run's folder aside and start over")
+    add(
+        "--overwrite",
+        action=SWITCH,
+        default=False,
+        help="move the run's folder aside and start over",
+    )
     add("--push-to-hub", metavar="REPO", help="upload the best checkpoint")
     add("--public", action=SWITCH, default=False, help="allow that repository to be public")
     return parser
@@ -162,7 +483,9 @@ def task_named(argv: Sequence[str] | None) -> str | None:
     return known.task or (read_config(known.config).get("task") if known.config else None)
 
 
-def parse_train(argv: Sequence[str] | None = None, description: str | None = None, task: Any = None) -> Namespace:
+def parse_train(
+    argv: Sequence[str] | None = None, description: str | None = None, task: Any = None
+) -> Namespace:
     parser = train_parser(description)
     if task:
         task.add_flags(parser)
@@ -174,18 +497,23 @@ def parse_train(argv: Sequence[str] | None = None, description: str | None = Non
     refusals = {
         "--dataset is required (see --help)": not args.dataset,
         "--no-validation contradicts --val-dataset": args.val_dataset and not args.validation,
-        "--overwrite starts over, and --resume-from continues: pass one": args.overwrite and args.resume_from,
+        "--overwrite starts over, and --resume-from continues: pass one": args.overwrite
+        and args.resume_from,
         "--min-lr is above --lr": args.min_lr > args.lr,
-        "--qlora's 4-bit weights can't be sharded; use --parallel ddp or zero": args.qlora and sharded,
+        "--qlora's 4-bit weights can't be sharded; use --parallel ddp or zero": args.qlora
+        and sharded,
         "--qlora's 4-bit weights can't train; drop 'language' from --unfreeze": args.qlora
         and "language" in args.unfreeze,
-        "--dora needs whole weight rows, which --tensor-parallel splits": args.dora and args.tensor_parallel > 1,
+        "--dora needs whole weight rows, which --tensor-parallel splits": args.dora
+        and args.tensor_parallel > 1,
     }
     return checked(args, refusals)
 
 
 def checked(args: Namespace, refusals: dict[str, Any]) -> Namespace:
-    refusals["--image-size and --max-pixels set the same limit: pass one"] = args.image_size and args.max_pixels
+    refusals["--image-size and --max-pixels set the same limit: pass one"] = (
+        args.image_size and args.max_pixels
+    )
     most = args.max_pixels or (args.image_size or math.inf) ** 2
     refusals["--min-pixels is above the most pixels allowed"] = (args.min_pixels or 0) > most
     for reason, applies in refusals.items():
@@ -200,8 +528,15 @@ def evaluate_parser(description: str | None = None) -> Parser:
     add = parser.group("what to answer")
     add("--split", help="of --dataset (default: validation, or all of a file)")
     add("--limit", type=POSITIVE, metavar="N", help="score a fixed subset of N questions")
-    add("--loss", action=SWITCH, default=False, help="also compute the loss of the expected answers")
-    add("--image", "--video", metavar="PATH", help="a document, a clip or a folder of them, instead of --dataset")
+    add(
+        "--loss", action=SWITCH, default=False, help="also compute the loss of the expected answers"
+    )
+    add(
+        "--image",
+        "--video",
+        metavar="PATH",
+        help="a document, a clip or a folder of them, instead of --dataset",
+    )
     add(
         "--question",
         "--prompt",
@@ -212,14 +547,20 @@ def evaluate_parser(description: str | None = None) -> Parser:
         help="repeatable (default: those of training)",
     )
     add("--questions-file", metavar="FILE", help="the same, one on each line")
-    add("--output", metavar="DIR", help="for the results (default: ./evaluation; one image prints them)")
+    add(
+        "--output",
+        metavar="DIR",
+        help="for the results (default: ./evaluation; one image prints them)",
+    )
     return parser
 
 
 def parse_evaluate(argv: Sequence[str] | None = None, description: str | None = None) -> Namespace:
     args = evaluate_parser(description).parse(argv)
     asks = bool(args.image or args.question or args.questions_file)
-    return checked(args, {"pass either --dataset, or --image (see --help)": bool(args.dataset) == asks})
+    return checked(
+        args, {"pass either --dataset, or --image (see --help)": bool(args.dataset) == asks}
+    )
 
 
 def export_parser(description: str | None = None) -> Parser:
@@ -242,7 +583,12 @@ def add_layout(add: Callable[..., Any]) -> None:
 def tokenize_parser(description: str | None = None) -> Parser:
     parser = Parser(description, config=False)
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help="rows with a video and a caption, in any format that training reads")
+    add(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="rows with a video and a caption, in any format that training reads",
+    )
     add("--output", required=True, metavar="DIR", help="for the tokens and their tokenizer")
     add_layout(add)
     add("--codes", type=POSITIVE, default=1024, metavar="N", help="entries of a new codebook")
@@ -253,4 +599,6 @@ def tokenize_parser(description: str | None = None) -> Parser:
 def settings(args: Namespace) -> dict[str, Any]:
     """The flags that describe a run, as `--config` reads them."""
     one_off = ("config", "argv", "overwrite", "resume_from", "preview")
-    return json.loads(json.dumps({key: value for key, value in vars(args).items() if key not in one_off}))
+    return json.loads(
+        json.dumps({key: value for key, value in vars(args).items() if key not in one_off})
+    )

@@ -15,30 +15,42 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlm_ddp import check, console, flags, launch, scripts_folder, sources, splits, storage
-from vlm_ddp.errors import BadRow, UserError, one_line_errors
-from vlm_ddp.example import Example
-from vlm_ddp.index import Examples
-from vlm_ddp.video import Clip
-from vlm_ddp.video_tokenizer import Layout, VideoTokenizer, patches
+from vlm_ddp import flags
+from vlm_ddp.dataset import sources, splits
+from vlm_ddp.dataset.example import Example
+from vlm_ddp.dataset.index import Examples
+from vlm_ddp.dataset.media.video import Clip
+from vlm_ddp.inputs import check
+from vlm_ddp.parallel import launch
+from vlm_ddp.tasklib.video_tokenizer import Layout, VideoTokenizer, patches
+from vlm_ddp.util import console, scripts_folder, storage
+from vlm_ddp.util.errors import BadRow, UserError, one_line_errors
 
 PATCHES_TO_LEARN_FROM = 100_000
 
 
 def cut_up(example: Example, layout: Layout, patch: int) -> torch.Tensor:
-    if len(example.images) != 1 or not isinstance(clip := example.images[0], Clip) or not example.answers:
+    if (
+        len(example.images) != 1
+        or not isinstance(clip := example.images[0], Clip)
+        or not example.answers
+    ):
         raise BadRow("it needs one clip under 'video', and a 'caption'")
     if len(frames := clip.sample(layout.frames).images) < layout.frames:
         raise BadRow(f"{clip} has {len(frames)} frames, and the layout takes {layout.frames}")
     return patches(frames, layout.side, patch)
 
 
-def captioned(examples: Examples, layout: Layout, patch: int, faults: list[str]) -> Iterator[tuple[int, str, Any]]:
+def captioned(
+    examples: Examples, layout: Layout, patch: int, faults: list[str]
+) -> Iterator[tuple[int, str, Any]]:
     """(number, caption, patches) of each good row. Clips are decoded on threads, some dozens at a time."""
     bar = console.progress(total=len(examples), desc="Reading clips", unit="clip")
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads, bar:
         for start in range(0, len(examples), 64):
-            some = [examples.example(number) for number in range(start, min(start + 64, len(examples)))]
+            some = [
+                examples.example(number) for number in range(start, min(start + 64, len(examples)))
+            ]
             jobs = [threads.submit(cut_up, example, layout, patch) for example in some]
             wait(jobs)  # torch's own threads would fight these for the cores
             for number, (example, job) in enumerate(zip(some, jobs, strict=True), start):
@@ -66,8 +78,12 @@ def learn(whole: Examples, layout: Layout, codes: int, patch: int) -> VideoToken
 def write_rows(examples: Examples, tokenizer: VideoTokenizer, path: Path) -> None:
     faults = [fault for source in examples.sources for fault in source.faults]
     with storage.drafted(path) as draft:
-        rows = np.lib.format.open_memmap(draft, "w+", np.int32, (len(examples), tokenizer.layout.length))
-        for number, caption, frames in captioned(examples, tokenizer.layout, tokenizer.codebook.shape[1], faults):
+        rows = np.lib.format.open_memmap(
+            draft, "w+", np.int32, (len(examples), tokenizer.layout.length)
+        )
+        for number, caption, frames in captioned(
+            examples, tokenizer.layout, tokenizer.codebook.shape[1], faults
+        ):
             try:
                 rows[number] = tokenizer.encode(caption, frames)
             except BadRow as error:
@@ -76,11 +92,15 @@ def write_rows(examples: Examples, tokenizer: VideoTokenizer, path: Path) -> Non
         rows.flush()
 
 
-def tokenize(files: Sequence[Path], output: Path, layout: Layout, codes: int, patch: int) -> list[Path]:
+def tokenize(
+    files: Sequence[Path], output: Path, layout: Layout, codes: int, patch: int
+) -> list[Path]:
     targets = [output / f"{file.stem}.npy" for file in files]
     for target in targets:
         if target.exists() or targets.count(target) > 1:
-            raise UserError(f"{target} exists or would be written twice; rename a file, or choose another --output")
+            raise UserError(
+                f"{target} exists or would be written twice; rename a file, or choose another --output"
+            )
     parts = [sources.from_files([file], sources.Options()) for file in files]
     for file, part in zip(files, parts, strict=True):
         if not len(part):
@@ -100,7 +120,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = flags.tokenize_parser(__doc__).parse(argv)
         console.setup()
         layout = Layout(*args.layout)
-        written = tokenize([Path(file) for file in args.files], Path(args.output), layout, args.codes, args.patch)
+        written = tokenize(
+            [Path(file) for file in args.files], Path(args.output), layout, args.codes, args.patch
+        )
         console.log.info(
             f"Wrote {', '.join(map(str, written))}. Next:\n"
             f"  {scripts_folder.command('train')} --task text_to_video --dataset {args.output} --layout {layout}"

@@ -1,0 +1,1 @@
+"""From files and Hub repositories to examples, and their splits and mixtures."""

@@ -1,0 +1,57 @@
+"""The one example type that every row format becomes."""
+
+from dataclasses import dataclass, replace
+
+from vlm_ddp.dataset.media.images import Picture
+from vlm_ddp.dataset.media.video import Clip
+
+IMAGE = "\ufffc"  # marks the place of an image in a question
+Media = Picture | Clip
+
+
+@dataclass(slots=True)
+class Example:
+    """A question, or a conversation. Its answers train; validation generates the last one."""
+
+    images: tuple[Media, ...]
+    turns: tuple[
+        tuple[str, str], ...
+    ]  # (question, answer); the questions hold one IMAGE mark per image
+    answers: tuple[str, ...]  # all accepted answers to the last question; none if it is unlabelled
+    system: str = ""
+    id: int | str = ""
+    field: str = ""  # the column that the answer came from, in a sheet with a column per field
+    where: str = ""  # the file and row, for messages
+    untrained: tuple[int, ...] = ()  # turns whose answer is only read
+
+    @property
+    def question(self) -> str:
+        return self.turns[-1][0].replace(IMAGE, "")
+
+    @property
+    def trained_turns(self) -> int:
+        return len(self.turns) - len(self.untrained)
+
+    def without_first_turn(self) -> "Example":
+        """For a prompt that is too long. The images stay."""
+        (dropped, _), (question, answer), *rest = self.turns
+        turns = ((IMAGE * dropped.count(IMAGE) + question, answer), *rest)
+        return replace(self, turns=turns, untrained=())
+
+    def until(self, last: int) -> "Example":
+        """The conversation up to and including the turn `last`, with the images of those turns."""
+        turns = self.turns[: last + 1]
+        images = self.images[: sum(question.count(IMAGE) for question, _ in turns)]
+        answers = (turns[-1][1],) if turns[-1][1] else ()
+        untrained = tuple(turn for turn in self.untrained if turn <= last)
+        return replace(self, images=images, turns=turns, answers=answers, untrained=untrained)
+
+    def as_line(self) -> dict[str, object]:
+        """How a line of predictions starts. The DocVQA challenge wants a numeric id as a number."""
+        name = self.id
+        numeric = isinstance(name, str) and name.isdecimal() and name == str(int(name))
+        return {
+            "questionId": int(name) if numeric else name,
+            "question": self.question,
+            "answers": list(self.answers),
+        }

@@ -1,0 +1,239 @@
+"""Hugging Face Hub datasets, or local copies of their repositories, as memory-mapped tables."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import (
+    DatasetCard,
+    HfApi,
+    RepoFile,
+    constants,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.file_download import repo_folder_name
+
+from vlm_ddp.dataset import revisions
+from vlm_ddp.dataset.readers.files import SUFFIXES, Rows, from_dataset
+from vlm_ddp.util import console
+from vlm_ddp.util.console import log
+from vlm_ddp.util.errors import UserError
+
+
+def downloads() -> list[Path]:
+    """Where downloaded files lie, and where `datasets` unpacks archives."""
+    import datasets
+
+    return [Path(constants.HF_HUB_CACHE), Path(datasets.config.HF_DATASETS_CACHE)]
+
+
+def remembered(
+    repo: str, question: Any, ask: Callable[[str | None], Any], usable: Callable[[Any], bool] = bool
+) -> Any:
+    """The answer for this command's commit: a note if it is `usable`, or else `ask(commit)`."""
+    if Path(repo).exists():
+        try:
+            return ask(None)
+        except Exception as error:  # `datasets` has many kinds
+            raise UserError(revisions.cannot_load(repo, error)) from None
+    commit = revisions.commit_for(repo, question)
+    answer = revisions.noted(repo, commit, question)
+    if answer is not None and usable(answer):
+        return answer
+    if commit is None and not constants.HF_HUB_OFFLINE:
+        raise UserError(f"the Hub failed, and the cache has only a part of {repo}; try again later")
+    answer = revisions.request(repo, lambda: ask(commit))
+    revisions.write_note(answer, repo, commit, question)
+    return answer
+
+
+def all_exist(files: list[str] | None) -> bool:
+    """Users delete downloads to make room."""
+    return files is not None and all(Path(file).exists() for file in files)
+
+
+@cache
+def builder(repo: str, commit: str | None, config: str | None) -> Any:
+    import datasets
+
+    source = datasets.load_dataset_builder(repo, config, revision=commit)
+    # After a failed request, `datasets` offers whatever commit it has cached.
+    if source.config.data_files is None:
+        raise ConnectionError("the Hub did not list its files")
+    return source
+
+
+@cache
+def listing(repo: str, commit: str) -> dict[str, RepoFile]:
+    """The files of a commit, by the addresses that `datasets` gives them."""
+    entries = HfApi().list_repo_tree(repo, repo_type="dataset", revision=commit, recursive=True)
+    files = [entry for entry in entries if isinstance(entry, RepoFile)]
+    return {f"hf://datasets/{repo}@{commit}/{file.path}": file for file in files}
+
+
+def configs(repo: str) -> list[str]:
+    import datasets
+
+    return remembered(
+        repo, "configs", lambda commit: datasets.get_dataset_config_names(repo, revision=commit)
+    )
+
+
+def splits(repo: str, config: str | None) -> list[str]:
+    def ask(commit: str | None) -> list[str]:
+        return [str(split) for split in builder(repo, commit, config).config.data_files]
+
+    return remembered(repo, ("splits", config), ask)
+
+
+def announce(repo: str, names: Sequence[str | None], split: str, max_rows: int | None) -> None:
+    """Say how large a download is before it starts. `splits` has been asked before."""
+    commit = revisions.pinned().get(repo)
+    if not commit or constants.HF_HUB_OFFLINE:
+        return
+    needed: dict[str, RepoFile] = {}
+    with suppress(Exception):  # if the Hub keeps failing, the download itself says so
+        for config in names:
+            if is_cached(repo, commit, config, split, max_rows):
+                continue
+            source, files = builder(repo, commit, config), listing(repo, commit)
+            if source.name == "parquet":
+                shards = source.config.data_files[split]
+                needed |= {url: files[url] for url in (shards[:1] if max_rows else shards)}
+            else:  # its rows may name any file of the repository
+                needed |= files
+                max_rows = None
+    total = sum(file.size for file in needed.values() if not is_downloaded(repo, file))
+    if total:
+        message = f"Downloading {console.size(total)} of {repo} [{split}]"
+        if max_rows:
+            message += f", and more only if --max-rows {max_rows:,} needs it"
+        else:
+            message += " (--max-rows fetches less)"
+        log.info(f"{message}. Unpacked, it takes as much again.")
+
+
+def is_cached(repo: str, commit: str, config: str | None, split: str, max_rows: int | None) -> bool:
+    for question in [("files", config, split), ("rows", config, split, max_rows)]:
+        files = revisions.noted(repo, commit, question)
+        if files and all_exist(files):
+            return True
+    return False
+
+
+def is_downloaded(repo: str, file: RepoFile) -> bool:
+    """The Hub's cache names a file after its content, so all commits share it."""
+    folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="dataset"))
+    return (folder / "blobs" / (file.lfs.sha256 if file.lfs else file.blob_id)).exists()
+
+
+def download(repo: str, name: str, what: str) -> Path:
+    """One archive of a repository whose rows have been read, from the same commit."""
+    if Path(repo).exists():
+        return Path(repo, name)
+    commit = revisions.pinned().get(repo)
+    cached = try_to_load_from_cache(repo, name, revision=commit, repo_type="dataset")
+    if isinstance(cached, str):
+        return Path(cached)
+
+    def fetch() -> str:
+        plan = hf_hub_download(repo, name, repo_type="dataset", revision=commit, dry_run=True)
+        if plan.will_download:
+            size = console.size(plan.file_size or 0)
+            log.info(f"Downloading {size} of {what}. Unpacked, they take as much again.")
+        return hf_hub_download(repo, name, repo_type="dataset", revision=commit)
+
+    return Path(revisions.request(repo, fetch))
+
+
+def text_files(repo: str, config: str | None, split: str) -> list[Path]:
+    """Download all of a repository of JSON, sheets or image folders. Lists the split's files."""
+
+    def fetch(commit: str | None) -> list[str]:
+        source = builder(repo, commit, config)
+        listed = [
+            url for url in source.config.data_files[split] if Path(url).suffix.lower() in SUFFIXES
+        ]
+        if source.name == "parquet" or not listed or commit is None:
+            return []
+        folder = Path(snapshot_download(repo, repo_type="dataset", revision=commit))
+        return [str(folder / url.partition(f"@{commit}/")[2]) for url in listed]
+
+    files = remembered(repo, ("files", config, split), fetch, all_exist)
+    if files:
+        revisions.mark_downloaded(repo)
+    return [Path(file) for file in files]
+
+
+def converted(
+    repo: str, commit: str | None, urls: list[str], settings: Any, convert: Callable[[], Any]
+) -> list[str]:
+    """The Arrow files made from `urls`. `datasets` keeps them by commit, and so would convert
+    everything again after any commit. We keep them by content."""
+    if commit is None:  # a local copy
+        return arrow_files(convert())
+    key = (repo, "converted", [content_id(repo, commit, url) for url in urls], settings)
+    files = revisions.read_note(*key)
+    if not all_exist(files):
+        files = arrow_files(convert())
+        revisions.write_note(files, *key)
+    return files
+
+
+def content_id(repo: str, commit: str, url: str) -> str:
+    file = listing(repo, commit).get(url)
+    if file is None:  # a member of an archive, for one: it is converted for each commit
+        return f"{commit} {url}"
+    return f"{file.blob_id} {file.path}"
+
+
+def card_settings(repo: str, commit: str | None) -> Any:
+    """The part of README.md that can change how files are read, such as the columns' types."""
+    if commit is None or not any(
+        file.path == "README.md" for file in listing(repo, commit).values()
+    ):
+        return [None, None]
+    card = DatasetCard.load(
+        hf_hub_download(repo, "README.md", repo_type="dataset", revision=commit)
+    )
+    return [card.data.get("configs"), card.data.get("dataset_info")]
+
+
+def arrow_files(dataset: Any) -> list[str]:
+    return [file["filename"] for file in dataset.cache_files]
+
+
+def read(
+    repo: str, config: str | None, split: str, max_rows: int | None, format_1: bool = False
+) -> Rows:
+    """One split. Parquet comes shard by shard, so that a row limit fetches only what it needs."""
+    import datasets
+
+    def fetch(commit: str | None) -> list[str]:
+        source = builder(repo, commit, config)
+        urls = source.config.data_files[split]
+        if source.name != "parquet":
+            settings = (config, split, card_settings(repo, commit))
+            load = partial(datasets.load_dataset, repo, config, split=split, revision=commit)
+            return converted(repo, commit, urls, settings, load)
+        files, rows = [], 0
+        for url in console.progress(urls, desc=f"{repo} {config or ''}", unit="shard"):
+            shard = converted(
+                repo, commit, [url], None, partial(datasets.Dataset.from_parquet, url)
+            )
+            files += shard
+            if max_rows:
+                rows += sum(len(datasets.Dataset.from_file(file)) for file in shard)
+                if rows >= max_rows:
+                    break
+        return files
+
+    datasets.disable_progress_bars()
+    files = remembered(repo, ("rows", config, split, max_rows), fetch, all_exist)
+    revisions.mark_downloaded(repo)
+    whole = datasets.concatenate_datasets([datasets.Dataset.from_file(file) for file in files])
+    return from_dataset(whole, format_1)

@@ -1,0 +1,1 @@
+"""What the keys of a row mean, in each format."""

@@ -1,0 +1,285 @@
+"""Turn a row of any known format into examples.
+
+Whatever in a row changes the prompt, the media, the answer or what trains is honoured or refused.
+Every other key that has a value is noted in `Reading.unread`, and listed when the run starts.
+"""
+
+import os
+import re
+import zlib
+from typing import Any
+
+from vlm_ddp.dataset.example import IMAGE, Example, Media
+from vlm_ddp.dataset.rows import cells, conversations, donut
+from vlm_ddp.dataset.rows.cells import as_list, text
+from vlm_ddp.dataset.rows.columns import KNOWN_COLUMNS, Layout, Reading, plain, why_unsupported
+from vlm_ddp.util.errors import BadRow
+
+Row = dict[str, Any]
+
+CAPTION_PROMPT = "Describe this image."
+MEDIA_FILE = re.compile(r".+\.(jpe?g|jfif|png|tiff?|webp|bmp|gif|heic|pdf|mp4|mov|webm)", re.I)
+# The formats that write <image> in these columns mean a marker by it, wherever it stands.
+MARKED_QUESTIONS = ("instruction", "query", "input", "problem")
+
+
+def parse(row: Any, reading: Reading) -> list[Example]:
+    values, images = by_role(row, reading)
+    layout = reading.layout(tuple(row))
+    check_unused(row, layout, reading)
+    if not images:
+        refuse_unclaimed_image(row, layout)
+    if not is_desirable(values, layout, reading):
+        reading.notes["rows are labelled false, and don't train"] += 1
+        return []
+    system = text(values.pop("system", None))
+    name = values.pop("id", "")
+
+    if "fields" in layout:
+        examples = from_fields(row, layout["fields"], images, system, reading)
+    elif "texts" in values:
+        examples = from_pairs(values.pop("texts"), images, system, reading)
+    elif "donut" in layout:
+        pairs = donut.questions_and_answers(values.pop("donut", None), reading)
+        examples = [single(images, question, answer, system) for question, answer in pairs]
+    elif "messages" in values or "history" in values or isinstance(values.get("question"), list):
+        examples = conversations.parse(images, as_messages(values), system, reading)
+    elif "question" in layout:
+        examples = [from_question(values, layout, images, system, reading)]
+    elif "caption" in layout or "answer" in layout:
+        examples = [from_caption(row, values, images, system, reading)]
+    else:
+        raise BadRow(
+            f"no known format has the columns {', '.join(row)}; name them with --columns or --fields"
+        )
+
+    for role in values.keys() - {"image", "video", "page"}:  # what the format didn't take
+        reading.unread.update(layout[role])
+    if len(examples) == 1:
+        examples[0].id = name
+    if examples and len(examples[0].answers) > 1:
+        reading.notes["rows list several answers: the first trains, and all count in scores"] += 1
+    return examples
+
+
+def by_role(row: Any, reading: Reading) -> tuple[Row, tuple[Media, ...]]:
+    """The filled cells of a row by their roles, and its images or clips."""
+    if not isinstance(row, dict):
+        raise BadRow(f"a row must be an object with named values, not {str(row)[:40]!r}")
+    layout = reading.layout(tuple(row))
+    values: Row = {}
+    for role, columns in layout.items():
+        if role in ("fields", "unused", "unsupported"):
+            continue
+        filled = {name: row[name] for name in columns if row[name] is not None and row[name] != ""}
+        if reading.sheet:
+            filled = {
+                name: cells.from_sheet(role, name, value, reading) for name, value in filled.items()
+            }
+        if len(filled) > 1 and not reading.format_1:
+            check_agreement(role, filled, reading)
+        if filled:
+            values[role] = next(iter(filled.values()))
+
+    media_columns = layout.get("image") or layout.get("video")
+    if reading.sheet and media_columns and not values.keys() & {"image", "video"}:
+        raise BadRow(
+            f"the {media_columns[0]!r} cell is empty; for a row of text alone, write [] there"
+        )
+    if values.get("video") and values.get("image"):
+        image, video = layout["image"][0], layout["video"][0]
+        raise BadRow(
+            f"it has an image and a clip; choose with --columns image={image} or --columns video={video}"
+        )
+    if values.get("video"):
+        return values, cells.clips(values["video"], reading)
+    return values, cells.pictures(values.get("image"), values.get("page"), reading)
+
+
+def check_agreement(role: str, filled: Row, reading: Reading) -> None:
+    """Several columns could have one role. The first is taken only if that loses nothing."""
+    (first, taken), *others = filled.items()
+    for name, value in others:
+        if role in ("image", "video"):  # often the bytes, and the name that they once had
+            embedded = all(isinstance(item, dict | bytes) for item in as_list(taken))
+            agrees = (embedded and bool(taken)) or file_names(taken) == file_names(value)
+        else:
+            agrees = role == "id" or all(item in as_list(taken) for item in as_list(value))
+        if not agrees and not cells.is_empty(value):
+            raise BadRow(
+                f"both {first!r} and {name!r} could be the {role}, and they differ; "
+                f"pass --columns {role}={first} or --columns {role}={name}"
+            )
+        reading.unread.add(name)
+
+
+def file_names(cell: Any) -> list[str]:
+    return [os.path.basename(str(path)) for path in as_list(cell)]
+
+
+def check_unused(row: Row, layout: Layout, reading: Reading) -> None:
+    for name in layout.get("unsupported", ()):
+        if not cells.is_empty(row[name]) and row[name] not in ("[]", "{}"):
+            reason = why_unsupported(name) or "belongs in the question"
+            raise BadRow(f"the column {name!r} {reason}. --ignore-columns {name} drops it")
+    for name in layout.get("unused", ()):
+        if not cells.is_empty(row[name]):
+            reading.unread.add(name)
+
+
+def refuse_unclaimed_image(row: Row, layout: Layout) -> None:
+    """Rows of text alone are allowed, so an image under an unusual name would be left out."""
+    for name in layout.get("unused", ()):
+        for value in as_list(row[name]):
+            named = isinstance(value, str) and (
+                MEDIA_FILE.fullmatch(value) or value.startswith("data:image/")
+            )
+            embedded = isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)
+            if (named or embedded) and plain(name) not in KNOWN_COLUMNS:
+                raise BadRow(
+                    f"the column {name!r} seems to hold the image; pass --columns image={name}, "
+                    f"or --ignore-columns {name}"
+                )
+
+
+def is_desirable(values: Row, layout: Layout, reading: Reading) -> bool:
+    """KTO's rows mark a bad answer with false. Any other label says nothing about training."""
+    label = str(values.get("desirable")).strip().lower()
+    if label == "0":
+        name = layout["desirable"][0]
+        raise BadRow(
+            f"its {name!r} is 0, which could be a class or mark a bad answer; write false for "
+            f"that, or pass --columns answer={name} or --ignore-columns {name}"
+        )
+    if label in ("true", "false"):
+        del values["desirable"]
+    return label != "false"
+
+
+def field_question(column: str) -> str:
+    return column if column.endswith("?") else f"What is the {column.replace('_', ' ').lower()}?"
+
+
+def from_fields(
+    row: Row, columns: list[str], images: tuple[Media, ...], system: str, reading: Reading
+) -> list[Example]:
+    """A question for each column. An empty cell means that the document has no such value."""
+    examples = []
+    for column in columns:
+        example = single(images, field_question(column), row[column], system)
+        example.field = column
+        if not example.answers:
+            if reading.skip_empty_cells:
+                reading.notes["empty cells ask no question"] += 1
+                continue
+            example.answers = ("",)
+            reading.notes[
+                f"empty cells under {column!r} mean that the document has none "
+                "(if they are unlabelled, pass --skip-empty-cells)"
+            ] += 1
+        examples.append(example)
+    return examples
+
+
+def from_pairs(
+    cell: Any, images: tuple[Media, ...], system: str, reading: Reading
+) -> list[Example]:
+    """The Cauldron's independent questions."""
+    pairs = as_list(cell)
+    if not pairs or not all(isinstance(pair, dict) and "user" in pair for pair in pairs):
+        raise BadRow("'texts' must be a list of objects with 'user' and 'assistant'")
+    for pair in pairs:
+        conversations.check_keys(pair, ("user", "assistant"), "'texts'", reading)
+    return [single(images, pair["user"], pair.get("assistant"), system) for pair in pairs]
+
+
+def take_question(values: Row) -> str:
+    """Alpaca's prompt is the instruction, a newline and the input."""
+    parts = [text(values.pop("question", None)), text(values.pop("input", None))]
+    return "\n".join(part for part in parts if part)
+
+
+def as_messages(values: Row) -> list[Any]:
+    """The formats that hold a conversation, as one list of messages. Takes what it uses."""
+    if "messages" in values:
+        messages = list(as_list(values.pop("messages")))
+        if not messages or speaker_of(messages[-1]) != "user":
+            return messages
+    elif isinstance(values.get("question"), list):  # TRL: only the completion trains
+        messages = [
+            message | {"loss": False} if speaker_of(message) == "assistant" else message
+            for message in values.pop("question")
+        ]
+    else:
+        messages = []
+        for pair in as_list(values.pop("history")):
+            if not isinstance(pair, list) or len(pair) != 2:
+                raise BadRow("'history' must be a list of [question, answer] pairs")
+            messages.append({"role": "user", "content": pair[0]})
+            messages.append({"role": "assistant", "content": pair[1]})
+        messages.append({"role": "user", "content": take_question(values)})
+    reply = values.pop("answer", [])
+    if isinstance(reply, list):
+        return messages + reply
+    return [*messages, {"role": "assistant", "content": reply}]
+
+
+def speaker_of(message: Any) -> str | None:
+    if not isinstance(message, dict):
+        return None
+    return conversations.SPEAKERS.get(str(message.get("role") or message.get("from")).lower())
+
+
+def from_question(
+    values: Row, layout: Layout, images: tuple[Media, ...], system: str, reading: Reading
+) -> Example:
+    inline: list[Media] = []
+    question = conversations.expand_tags(take_question(values), inline, reading)
+    images = conversations.one_source(images, tuple(inline))
+    answer = values.pop("answer") if "answer" in values else values.pop("caption", None)
+    marked = plain(layout["question"][0]) in MARKED_QUESTIONS
+    return standing_alone(images, question, answer, system, marked)
+
+
+def from_caption(
+    row: Row, values: Row, images: tuple[Media, ...], system: str, reading: Reading
+) -> Example:
+    if "caption" not in reading.layout(tuple(row)) and not reading.prompts:
+        raise BadRow(
+            "there is an answer but no question; pass --columns question=NAME, --prompts-file or --fields"
+        )
+    if not images:
+        raise BadRow(f"a caption needs an image, but the row has only {', '.join(row)}")
+    caption = values.pop("answer") if "answer" in values else values.pop("caption", None)
+    return single(images, caption_prompt(caption, reading), caption, system)
+
+
+def caption_prompt(caption: Any, reading: Reading) -> str:
+    prompts = reading.prompts or (CAPTION_PROMPT,)
+    return prompts[zlib.crc32(str(caption).encode(errors="replace")) % len(prompts)]
+
+
+def single(images: tuple[Media, ...], question: Any, answer: Any, system: str) -> Example:
+    return standing_alone(images, text(question), answer, system, marked=False)
+
+
+def standing_alone(
+    images: tuple[Media, ...], question: str, answer: Any, system: str, marked: bool
+) -> Example:
+    """One question. Unless the format is `marked`, a lone <image> within a sentence is just text."""
+    if not question:
+        raise BadRow("the question is empty")
+    mark = conversations.marker(images, question)
+    is_text = mark in question and IMAGE not in question and not marked
+    if (
+        question.startswith(mark)
+        or question.endswith(mark)
+        or question.count(mark) == len(images) > 1
+    ):
+        is_text = False
+    if is_text:
+        question = IMAGE * len(images) + question
+    else:
+        (question,) = conversations.place_images([question], images)
+    answers = tuple([reference for reference in map(text, as_list(answer)) if reference])
+    return Example(images, ((question, answers[0] if answers else ""),), answers, system)

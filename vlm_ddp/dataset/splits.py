@@ -1,0 +1,187 @@
+"""Splits and subsets: drawn by document, and the same whatever `--seed` is."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from vlm_ddp.dataset.index import UNREADABLE, Examples, checksum
+from vlm_ddp.dataset.ledger import TEST, TRAIN, UNKNOWN, VALIDATION
+from vlm_ddp.dataset.rows.cells import text
+from vlm_ddp.dataset.rows.columns import plain
+from vlm_ddp.dataset.sources import Options
+from vlm_ddp.util.errors import BadRow, UserError
+
+NAMES = ("train", "validation", "test")
+
+
+def draw(units: np.ndarray, salt: str) -> np.ndarray:
+    """A fixed number in [0, 1) for each unit. More rows or more configs don't change it."""
+    return np.random.default_rng(zlib.crc32(salt.encode())).random(int(units.max(initial=0)) + 1)[
+        units
+    ]
+
+
+def drawn_order(examples: Examples) -> np.ndarray:
+    return np.argsort(draw(examples.groups, "subset"), kind="stable")
+
+
+def subset(examples: Examples, limit: int | None) -> Examples:
+    """At most `limit` examples, drawn image after image, in the order of their files."""
+    return examples.select(np.sort(drawn_order(examples)[:limit]))
+
+
+def make(whole: Examples, options: Options, default_ratios: Sequence[float]) -> dict[str, Examples]:
+    """Split data that came without a validation set."""
+    ratios = options.split_ratios or default_ratios
+    split = (
+        by_place(whole, ratios, options) if options.format_1 else by_content(whole, ratios, options)
+    )
+    if len(whole) and TRAIN not in split and not any(source.faults for source in whole.sources):
+        raise UserError(
+            f"{whole.sources[0].name} has too few different {options.split_by or 'document'}s to hold "
+            "some out; pass --val-dataset or --no-validation, or part one PDF with --split-by page"
+        )
+    parts = {name: whole.select(split == number) for number, name in enumerate(NAMES)}
+    options.ledger.record(parts["validation"], VALIDATION)
+    options.ledger.record(parts["test"], TEST)
+    return parts
+
+
+def by_content(whole: Examples, ratios: Sequence[float], options: Options) -> np.ndarray:
+    """The split of each example. It follows from the document's bytes, so other rows don't move it."""
+    checksums = whole.checksums()
+    names, unit_of_group = np.unique(unit_names(whole, checksums, options), return_inverse=True)
+    chance = np.array([checksum(str(name)) / 2**64 for name in names.tolist()])
+    drawn = by_threshold(chance, ratios)
+
+    # What a checkpoint has trained on, or was scored on, stays where it was.
+    known = np.full(len(names), UNKNOWN, np.uint8)
+    stored = options.ledger.split_of(checksums, options.unit)
+    np.minimum.at(known, unit_of_group[checksums["group"]], stored)
+    split = np.where(known == UNKNOWN, drawn, known)
+
+    # Among few documents, chance may leave a split empty. It then gets the nearest free one.
+    free = [unit for unit in np.argsort(chance) if known[unit] == UNKNOWN]
+    for side, candidates in ((VALIDATION, free), (TEST, free), (TRAIN, free[::-1])):
+        if ratios[side] and side not in split:
+            counts = np.bincount(split, minlength=3)
+            spare = [unit for unit in candidates if counts[split[unit]] > 1 or split[unit] == TRAIN]
+            split[spare[:1]] = side
+    return split[unit_of_group[whole.groups]]
+
+
+def unit_names(whole: Examples, checksums: np.ndarray, options: Options) -> np.ndarray:
+    """A name for each group. Groups that share a document, or a value of --split-by, get the same."""
+    contents = np.where(
+        checksums["image"] == UNREADABLE, checksums["place"], checksums[options.unit]
+    )
+    # A unit takes the lowest name in it. The top bit puts contents after a column's values.
+    links = list(
+        zip(checksums["group"].tolist(), (contents | np.uint64(2**63)).tolist(), strict=True)
+    )
+    if options.split_by:
+        values = [checksum(value) >> 1 for value in column_values(whole, options.split_by)]
+        links += zip(whole.groups.tolist(), values, strict=True)
+
+    lower: dict[int, int] = {}  # union-find
+
+    def lowest(name: int) -> int:
+        while name in lower:
+            lower[name] = lower.get(lower[name], lower[name])
+            name = lower[name]
+        return name
+
+    name_of_group: dict[int, int] = {}
+    for group, name in links:
+        low, high = sorted([lowest(name), lowest(name_of_group.setdefault(group, name))])
+        if low != high:
+            lower[high] = low
+    any_name = next(iter(name_of_group.values()), 0)  # for numbers that no group has
+    groups = range(max(name_of_group, default=-1) + 1)
+    return np.array([lowest(name_of_group.get(group, any_name)) for group in groups], np.uint64)
+
+
+def by_threshold(chance: np.ndarray, ratios: Sequence[float]) -> np.ndarray:
+    scaled = chance * sum(ratios)
+    sides = np.select([scaled < ratios[1], scaled < sum(ratios[1:])], [VALIDATION, TEST], TRAIN)
+    return sides.astype(np.uint8)
+
+
+def by_place(whole: Examples, ratios: Sequence[float], options: Options) -> np.ndarray:
+    """How the runs of checkpoint format 1 drew their split: by an image's place in the file."""
+    units = whole.groups
+    if options.split_by:
+        numbers: dict[str, int] = {}
+        values = column_values(whole, options.split_by)
+        units = np.array([numbers.setdefault(value, len(numbers)) for value in values], np.int64)
+    distinct, dense = np.unique(units, return_inverse=True)
+    count = len(distinct)
+    held = [max(1, round(count * ratio / sum(ratios))) if ratio else 0 for ratio in ratios[1:]]
+    rank = np.argsort(np.argsort(draw(np.arange(count), "split")))[dense]
+    split = np.select([rank < held[0], rank < sum(held)], [VALIDATION, TEST], TRAIN)
+    return keep_apart(whole, split.astype(np.uint8), units)
+
+
+def by_chance(units: np.ndarray, ratios: Sequence[float], salt: str) -> np.ndarray:
+    """For the named Hub datasets: by the row's number, so that it holds under any row limit."""
+    chance = draw(units, salt)
+    chance[units == 0] = 0  # so that even a few rows have something to validate on
+    return by_threshold(chance, ratios)
+
+
+def column_values(examples: Examples, column: str) -> list[str]:
+    """Each example's value of a column, such as the vendor, whatever its case and spacing."""
+    values = []
+    for number, row in enumerate(examples.index["row"].tolist()):
+        source = examples.source(number)
+        cells = {plain(name): value for name, value in source.rows[row].items()}
+        if plain(column) not in cells:
+            raise UserError(f"{source.where(row)}: there is no column {column!r} to split by")
+        values.append(" ".join(text(cells[plain(column)]).casefold().split()))
+    return values
+
+
+def keep_apart(examples: Examples, split: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Move to a held-out split each unit that has an image, or a copy of one, in it."""
+    split = split.copy()
+    for held in (2, 1):
+        while True:
+            rest = np.flatnonzero(split < held)
+            leaks = rest[twins(examples.select(rest), examples.select(split == held))]
+            if not len(leaks):
+                break
+            split[np.isin(units, units[leaks]) & (split < held)] = held
+    return split
+
+
+def twins(examples: Examples, others: Examples) -> np.ndarray:
+    """Which examples have an image whose bytes also occur in `others`. Only files of equal size are read."""
+    mine, theirs = image_sizes(examples), image_sizes(others)
+    known = {digest for _, digest in digests(others, theirs[np.isin(theirs[:, 1], mine[:, 1]), 0])}
+    found = [
+        n
+        for n, digest in digests(examples, mine[np.isin(mine[:, 1], theirs[:, 1]), 0])
+        if digest in known
+    ]
+    return np.isin(examples.groups, examples.groups[found])
+
+
+def digests(examples: Examples, numbers: np.ndarray) -> Iterator[tuple[int, str]]:
+    for number in np.unique(numbers).tolist():
+        with suppress(BadRow):  # named by the check, or when training reaches it
+            for picture in examples.example(number).images:
+                yield number, picture.digest()
+
+
+def image_sizes(examples: Examples) -> np.ndarray:
+    """(example, bytes) for each image of each group's first example."""
+    firsts, found = examples.firsts(), [np.zeros((0, 2), np.int64)]
+    for number, source in enumerate(examples.sources):
+        own = firsts[examples.index["source"][firsts] == number]
+        example_of_row = np.full(len(source.rows), -1)
+        example_of_row[examples.index["row"][own]] = own
+        pairs = np.stack([example_of_row[source.sizes[:, 0]], source.sizes[:, 1]], axis=1)
+        found.append(pairs[pairs.min(axis=1) >= 0])
+    return np.concatenate(found)

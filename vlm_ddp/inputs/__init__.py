@@ -1,0 +1,1 @@
+"""From examples to tensors: prompts, image sizes, packing, and the check of rows."""

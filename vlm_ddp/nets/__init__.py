@@ -1,0 +1,1 @@
+"""Loading models and running them: families, generation, adapters, the feature cache."""

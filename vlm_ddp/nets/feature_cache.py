@@ -1,0 +1,166 @@
+"""A frozen vision tower's output, kept on disk and shared by ranks and runs.
+
+A run gets the same result with the cache as without it, whatever was edited. So an entry is named
+by the very pixels that the tower gets, and by what the tower makes of a fixed test image.
+"""
+
+import os
+import random
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from vlm_ddp.inputs.prompts import ImageInput
+from vlm_ddp.util import storage
+from vlm_ddp.util.console import log
+
+MAX_BYTES = 50 * 10**9
+
+
+def digest(tensors: Iterable[Tensor], context: object = None) -> str:
+    hasher = xxhash.xxh3_128(repr(context).encode())
+    for tensor in tensors:
+        hasher.update(repr((tensor.dtype, tensor.shape)).encode())
+        hasher.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return hasher.hexdigest()
+
+
+def random_state(device: torch.device) -> bytes:
+    """Changes when anything draws from one of the global generators."""
+    state = torch.get_rng_state().numpy().tobytes()
+    if device.type == "cuda":
+        state += torch.cuda.get_rng_state(device).numpy().tobytes()
+    _, numpy_keys, numpy_place, *_ = np.random.get_state()
+    return state + repr((hash(random.getstate()), numpy_keys[0], numpy_place)).encode()
+
+
+class FeatureCache:
+    def __init__(
+        self,
+        key: str,
+        test_image: ImageInput,
+        device: torch.device,
+        gigabytes: float | None,
+        writers: int,
+    ) -> None:
+        """`key` names the tower's weights. The budget covers all models and a machine's `writers`."""
+        self.key, self.test_image, self.device = key, test_image, device
+        self.root = storage.cache_root() / "features"
+        self.folders: dict[bool, Path | None] = {}  # for the model's training and evaluation modes
+        self.root.mkdir(exist_ok=True)
+        self.started = time.time()
+        entries = sorted(filter(None, map(age_and_size, self.root.glob("*/*"))), reverse=True)
+        self.evictable = [(file, size) for _, size, file in entries]  # the oldest last
+        used = sum(size for _, size in self.evictable)
+        budget = min(MAX_BYTES, (shutil.disk_usage(self.root).free + used) / 2)
+        self.room = ((budget if gigabytes is None else gigabytes * 1e9) - used) / writers
+        self.full = False
+        self.unwritten: dict[Path, Tensor] = {}
+        self.writer = ThreadPoolExecutor(1)  # a copy from a GPU waits for it, and the loop must not
+
+    def features(
+        self, page: ImageInput, encode: Callable[[ImageInput], Tensor], training: bool
+    ) -> Tensor:
+        """What `encode(page)` returns."""
+        if training not in self.folders:
+            self.folders[training] = self.folder_for(encode)
+        folder = self.folders[training]
+        if folder is None:
+            return encode(page)
+        assert page.pixels is not None
+        file = folder / digest([page.pixels], page.grid)
+        features = self.read(file)
+        if features is not None:
+            return features.to(self.device)
+        before = random_state(self.device)
+        features = encode(page)
+        if (
+            page.keep
+            and random_state(self.device) == before
+            and self.make_room(features.nbytes + 128)
+        ):
+            self.unwritten[file] = features.clone()
+            self.writer.submit(self.write, file)
+        return features
+
+    def folder_for(self, encode: Callable[[ImageInput], Tensor]) -> Path | None:
+        """The test image shows any change of code, kernel or precision. None if `encode` is random."""
+        before, python_state, numpy_state = (
+            random_state(self.device),
+            random.getstate(),
+            np.random.get_state(),
+        )
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            features = encode(self.test_image)
+            is_random = random_state(self.device) != before
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        return None if is_random else self.root / digest([features], self.key)
+
+    def read(self, file: Path) -> Tensor | None:
+        """A file that is damaged, say by a power cut, fails its checksum and is a miss."""
+        features = self.unwritten.get(file)
+        if features is not None:
+            return features.clone()
+        with suppress(OSError, SafetensorError):
+            content = file.read_bytes()
+            if xxhash.xxh3_64_digest(content[8:]) == content[:8]:
+                os.utime(file)  # it is in use
+                return load(content[8:])["features"]
+        return None
+
+    def make_room(self, size: int) -> bool:
+        """Evict what has been unused longest, but nothing that was used since this run began.
+
+        Otherwise a dataset larger than the cache would evict each image just before it came again.
+        """
+        while self.room < size and self.evictable:
+            file, freed = self.evictable.pop()
+            with suppress(OSError):  # another rank was faster
+                if file.stat().st_mtime < self.started:
+                    file.unlink()
+                    self.room += freed
+                    file.parent.rmdir()  # if it is empty now
+        if self.room >= size:
+            self.room -= size
+            return True
+        if not self.full:
+            log.info(
+                "The feature cache is full, so further images are encoded each time. See --cache-gb."
+            )
+        self.full = True
+        return False
+
+    def write(self, file: Path) -> None:
+        draft = file.with_name(f".{uuid.uuid4().hex}")
+        try:
+            content = save({"features": self.unwritten[file].cpu().contiguous()})
+            file.parent.mkdir(exist_ok=True)
+            draft.write_bytes(xxhash.xxh3_64_digest(content) + content)
+            os.replace(draft, file)
+        except OSError:  # a full disk: training goes on and computes
+            self.room = 0
+            draft.unlink(missing_ok=True)
+        finally:
+            self.unwritten.pop(file, None)
+
+    def close(self) -> None:
+        self.writer.shutdown()
+
+
+def age_and_size(file: Path) -> tuple[float, int, Path] | None:
+    with suppress(OSError):  # another process may be renaming or removing it
+        status = file.stat()
+        return status.st_mtime, status.st_size, file
+    return None

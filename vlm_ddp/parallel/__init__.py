@@ -1,0 +1,1 @@
+"""Starting ranks, what they tell each other, signals, and sharding."""

@@ -1,0 +1,55 @@
+"""What to tell the user when a rank fails."""
+
+import errno
+import signal
+import traceback
+
+import torch
+import torch.distributed as dist
+
+from vlm_ddp.util.errors import EXIT_FAILED, UserError, first_line
+
+OUT_OF_MEMORY = (
+    "These flags need less memory, and a run may resume with them: a smaller --batch-size, "
+    "--eval-batch-size, --pack-tokens or --image-size, --activation-checkpointing, "
+    "--parallel fsdp. A new run may use LoRA or --qlora."
+)
+NO_CONNECTION = (
+    "If they are all running, set GLOO_SOCKET_IFNAME on each machine to the network interface that "
+    "leads to the others, and give torchrun that interface's address as --local-addr."
+)
+
+
+def explain(error: Exception, who: str) -> tuple[int, str]:
+    """(exit status, a message with the cause on its first line)."""
+    if isinstance(error, UserError):
+        return error.status, f"error: {error}"
+    return EXIT_FAILED, f"error: {who}{describe(error)}"
+
+
+def describe(error: Exception) -> str:
+    text, reason = str(error), first_line(error)
+    code = getattr(error, "errno", None)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
+        return f"out of memory. {OUT_OF_MEMORY}\n{reason}"
+    if code == errno.ENOSPC or "No space left" in text:
+        return "the disk is full. Earlier checkpoints are whole: free some space and resume."
+    if "gloo/transport" in text or "Gloo connect" in text or isinstance(error, dist.DistError):
+        if not dist.is_initialized():
+            return f"can't reach the other ranks. {NO_CONNECTION}\n{reason}"
+        advice = "The same command, with the run's --run-name, resumes."
+        return f"lost contact with the other ranks. {advice}\n{reason}"
+    details = "".join(traceback.format_exception(error))
+    cut_short = isinstance(error, EOFError | OSError) and code != errno.EMFILE
+    if cut_short and ("in rebuild_storage_fd" in details or "in _try_get_data" in details):
+        # A worker hands over its tensors through a socket. If it dies just then, the loader
+        # hasn't noticed yet.
+        return "a DataLoader worker died. If memory ran out, lower --num-workers."
+    return f"{type(error).__name__}: {reason}\n\n{details}"
+
+
+def explain_kill(rank: int, number: int) -> tuple[int, str]:
+    message = f"error: rank {rank} was killed by {signal.Signals(number).name}."
+    if number == signal.SIGKILL:
+        message += f" The system does that when memory runs out. {OUT_OF_MEMORY}"
+    return EXIT_FAILED, message

@@ -1,0 +1,1 @@
+"""Drawn datasets, for the demo and the small recipes."""

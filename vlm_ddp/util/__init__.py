@@ -1,0 +1,1 @@
+"""Errors, the console, safe writing, and config files."""

@@ -1,0 +1,93 @@
+"""What a command prints: our own lines, and no library noise."""
+
+import logging
+import sys
+import threading
+import warnings
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+log = logging.getLogger("vlm_ddp")
+
+
+class SafeStream:
+    """stdout or stderr, whose terminal or pipe may go away. A run must still be able to save."""
+
+    def __init__(self, stream: Any, fallback: "SafeStream | None" = None) -> None:
+        self.stream = stream
+        self.fallback = fallback
+        self.broken = stream is None  # it was closed from the start
+
+    def write(self, text: str) -> int:
+        if not self.broken:
+            try:
+                self.stream.write(text)
+                self.stream.flush()
+            except UnicodeEncodeError:  # a file name in another encoding, for one
+                self.write(text.encode("ascii", "backslashreplace").decode())
+            except OSError:
+                self.broken = True
+        if self.broken and self.fallback:
+            self.fallback.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        """`write` has done it."""
+
+    def isatty(self) -> bool:
+        return not self.broken and self.stream.isatty()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+def protect_streams() -> None:
+    """What stdout no longer takes, such as the command that resumes, goes to stderr."""
+    if not isinstance(sys.stderr, SafeStream):
+        sys.stderr = SafeStream(sys.stderr)
+    if not isinstance(sys.stdout, SafeStream):
+        sys.stdout = SafeStream(sys.stdout, fallback=sys.stderr)
+
+
+class AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stdout)
+
+
+def setup(speaks: bool = True, file: Path | None = None) -> None:
+    """Send `log` to the terminal and to `file`. Only one rank speaks."""
+    import transformers
+
+    protect_streams()
+    tqdm.set_lock(
+        threading.RLock()
+    )  # its default is a semaphore between processes, which an exiting rank would leak
+    transformers.logging.set_verbosity_error()  # weights that fail to load are refused by us, in weights.py
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch|transformers|peft")
+    warnings.filterwarnings(
+        "ignore", "Grad strides do not match"
+    )  # Florence-2's depthwise kernels; they are tiny
+    for handler in log.handlers:
+        handler.close()
+    log.handlers = [AboveTheBar() if speaks else logging.NullHandler()]
+    log.handlers[0].setLevel(logging.INFO)
+    log.setLevel(logging.DEBUG)  # such lines go to the file alone
+    log.propagate = False
+    if speaks and file:
+        log.addHandler(logging.FileHandler(file, encoding="utf-8", errors="backslashreplace"))
+
+
+def progress(iterable: Any = None, delay: float = 1, **options: Any) -> tqdm:
+    """A bar that shows once the work has taken `delay` seconds."""
+    interval = 0.1 if sys.stderr.isatty() else 60  # in a file, every update stays
+    return tqdm(
+        iterable, delay=delay, leave=False, dynamic_ncols=True, mininterval=interval, **options
+    )
+
+
+def size(count: float) -> str:
+    return str(tqdm.format_sizeof(count, "B"))

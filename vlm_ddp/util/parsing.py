@@ -1,0 +1,131 @@
+"""How flags are read: from the command line and from `--config`, with one-line errors. flags.py lists them."""
+
+import argparse
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from vlm_ddp.util import scripts_folder
+from vlm_ddp.util.errors import UserError, first_line
+
+# Typing the first sets aside the second in a --config file, which would otherwise win over it or contradict it.
+RIVALS = {"--epochs": "--max-steps", "--image-size": "--max-pixels", "--max-pixels": "--image-size"}
+
+
+class Help(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        default = (
+            " ".join(map(str, action.default))
+            if isinstance(action.default, list)
+            else action.default
+        )
+        silent = default is None or default is False or default in ("", argparse.SUPPRESS)
+        return (action.help or "") + ("" if silent else f" (default: {default})")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, description: str | None, config: bool = True) -> None:
+        usage = "%(prog)s [flags]" if config else None
+        super().__init__(
+            usage=usage, description=description, formatter_class=Help, allow_abbrev=False
+        )
+        self.set_defaults(config=None)
+        if config:
+            self.add_argument(
+                "--config",
+                metavar="FILE",
+                help="YAML or JSON with flags, or a recipe; typed flags win",
+            )
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see --help)")
+
+    def group(self, title: str) -> Callable[..., Any]:
+        return self.add_argument_group(title).add_argument
+
+    def parse(self, argv: Sequence[str] | None) -> Namespace:
+        argv = list(sys.argv[1:] if argv is None else argv)
+        args = self.parse_args(argv)
+        if args.config:
+            given = {word.partition("=")[0] for word in argv}
+            given |= {RIVALS[flag] for flag in given & RIVALS.keys()}
+            settings = read_config(args.config)
+            try:
+                words = [
+                    word
+                    for key, value in settings.items()
+                    for word in self.words(key, value, given)
+                ]
+                args = self.parse_args(words + argv)
+            except UserError as error:
+                raise UserError(f"{args.config}: {error}") from None
+        args.argv = argv
+        return args
+
+    def words(self, key: str, value: Any, given: set[str]) -> list[str]:
+        """A setting as it would be typed, so that it meets the same checks."""
+        flag = "--" + key.replace("_", "-")
+        action = self._option_string_actions.get(flag)
+        if action is None:
+            raise UserError(f"{key!r} is not a flag")
+        if value is None or value == [] or value == {} or flag in given:
+            return []
+        if action.nargs == 0:
+            if not isinstance(value, bool):
+                raise UserError(f"{key} must be true or false, not {value!r}")
+            return [*action.option_strings[:1]] if value else [*action.option_strings[1:]]
+        values = [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else value
+        if not isinstance(values, list):
+            return [f"{flag}={values}"]
+        return (
+            [flag, *map(str, values)] if action.nargs else [f"{flag}={','.join(map(str, values))}"]
+        )
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """A file, or the name of a recipe. Data that isn't in the current folder is looked for beside the file."""
+    recipes = {file.stem: file for file in scripts_folder.RECIPES.glob("*.yaml")}
+    path = Path(name)
+    if not path.is_file():
+        path = recipes.get(name.removeprefix("recipes/").removesuffix(".yaml"), path)
+    settings = read_settings(path)
+    for key in ("dataset", "prompts_file"):
+        if (
+            (value := str(settings.get(key)))
+            and not Path(value).exists()
+            and (path.parent / value).is_file()
+        ):
+            settings[key] = str(path.parent / value)
+    return settings
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        settings = json.loads(text) if path.suffix.lower() == ".json" else yaml.safe_load(text)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise UserError(
+            f"can't read {path}: {' '.join(str(error).split()) or first_line(error)}"
+        ) from None
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} must map names to values")
+    return {str(key).strip().lower().replace("-", "_"): value for key, value in settings.items()}
+
+
+def bounded(
+    kind: Callable[[str], Any], allowed: Callable[[Any], bool], wanted: str
+) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            if allowed(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+
+    return convert
