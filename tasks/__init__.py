@@ -1,1 +1,224 @@
-"""One file for each task other than question answering. `--task NAME` imports NAME.py and uses its class `Task`."""
+"""What the loop trains for. `Task` is question answering, and each other task is a file here.
+
+`--task NAME` imports NAME.py and uses its class `Task`, a subclass that overrides what differs.
+"""
+
+import importlib
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+import data
+import models
+from models import VLM
+from vlm_ddp import flags
+from vlm_ddp.dataset import Examples, Options, Splits, catalog, documents, ledger, sources, splits
+from vlm_ddp.inputs import MicroBatch, PromptEncoder, check, remembered
+from vlm_ddp.nets import ModelFiles, cpu, families, generation, loading, model_files
+from vlm_ddp.parallel import Ranks
+from vlm_ddp.run import Run
+from vlm_ddp.scoring import Line, Scores, metrics, preview, results
+from vlm_ddp.util.errors import UserError
+
+
+class Task:
+    main_metric = "anls"  # picks the best checkpoint. Without generation, the loss does
+    higher_is_better = True
+    line_scores: tuple[str, ...] = ("anls", "exact_match")  # each prediction has these, from 0 to 1
+    remembered: tuple[str, ...] = ()  # its own flags that a checkpoint keeps and a resume must too
+    try_out: tuple[str, ...] = ("--image", "PAGE.png", "--question", "What is the total?")
+
+    collator_class = data.Collator
+    family: type[families.Family] | None = None  # by default the model's config decides
+    has_prompts = True  # False if the examples are token ids already
+    encoder: PromptEncoder  # from examples to token ids; set by `load_processor`
+
+    def __init__(self, args: Namespace) -> None:
+        self.args = args
+        self.processor: Any = None  # anything with `save_pretrained`; each checkpoint gets it
+        self.facts: dict[str, Any] = {}  # what a checkpoint remembers of its prompts and its data
+
+    # The loss and the scores.
+
+    def loss(self, model: VLM, batch: MicroBatch) -> dict[str, Tensor]:
+        """Sums by name. "loss" trains. All are logged, divided by `batch.count` over all ranks."""
+        return {"loss": -model.token_logprobs(batch).sum()}
+
+    def predict(
+        self, model: VLM, batch: MicroBatch, examples: Examples, ranks: Ranks
+    ) -> list[Line]:
+        """A line of predictions.jsonl for each example of the batch."""
+        sampling = generation.Sampling(self.args.temperature or 0.0, self.args.top_p)
+        any_rank = ranks.any if ranks.sharded else None
+        answers = generation.generate(model, batch, self.encoder.stop, sampling, any_rank)
+        lines = []
+        for index, ids in zip(batch.indices, answers, strict=True):
+            example, text = examples.example(index), self.encoder.decode(ids)
+            line: Line = {"prediction": text, "anls": None, "exact_match": None}
+            if example.answers:
+                line["anls"] = metrics.anls(text, example.answers)
+                line["exact_match"] = metrics.exact_match(text, example.answers)
+            line["field"] = example.field
+            line["cut_off"] = ids[-1] not in self.encoder.stop
+            lines.append(line)
+        return lines
+
+    def metrics(self, predictions: list[Line]) -> dict[str, float]:
+        """Of the lines of all ranks."""
+        return metrics.means(predictions, self.line_scores)
+
+    # Where the examples and the model come from. This runs once per machine, before the ranks meet.
+
+    @staticmethod
+    def add_flags(parser: flags.Parser) -> None:
+        """Question answering has all its flags in vlm_ddp/flags.py."""
+
+    def open_dataset(self, dataset: str, options: Options) -> Splits:
+        return data.open_dataset(dataset, options)
+
+    def from_command_line(self, files: ModelFiles, questions: list[str]) -> Examples:
+        """What `evaluate.py` is asked without a dataset."""
+        questions = questions or files.info.get("questions", [])
+        if not self.args.image:
+            raise UserError("--question and --questions-file need --image")
+        if not questions:
+            raise UserError(f"{self.args.model} has no questions of its own; pass --question")
+        pairs = [{"user": question} for question in questions]
+        cells = {"texts": pairs, "system": files.info.get("system")}
+        return documents.ask(Path(self.args.image), cells)
+
+    def base_model(self) -> ModelFiles:
+        return model_files.locate(self.args.model)
+
+    def load_processor(self, files: ModelFiles, examples: Examples) -> None:
+        self.encoder = loading.load_encoder(files, loading.PromptOptions.of(vars(self.args)))
+        self.encoder.cuts_questions = any(source.reading.format_1 for source in examples.sources)
+        self.processor = self.encoder.processor
+
+    def usable(self, examples: Examples) -> Examples:
+        """Those that this model can take."""
+        return check.within_image_limit(examples, self.encoder)
+
+    def load_model(self, files: ModelFiles, ranks: Ranks, training: bool) -> VLM:
+        args, dtype, device = self.args, ranks.dtype, ranks.device
+        if not training:
+            return loading.load_model(files, dtype, device, args.attention, self.family, VLM)
+        vocabulary = self.facts.get("vocabulary", 0)
+        return models.load_for_training(files, args, dtype, device, self.family, vocabulary)
+
+    # What people are shown.
+
+    def preview(self, path: Path, train_set: Examples, val_sets: dict[str, Examples]) -> None:
+        preview.write(path, train_set, val_sets, self.encoder)
+
+    def write_files(self, folder: Path, scores: Scores) -> list[str]:
+        """What `evaluate.py` writes beside its three usual files. Returns their names."""
+        if self.args.image:
+            documents.write_sheet(folder / "answers.csv", scores.examples, scores.predictions)
+            return ["answers.csv"]
+        if not any(line["answers"] for line in scores.predictions):
+            results.write_submission(folder / "submission.json", scores.predictions)
+            return ["submission.json"]
+        return []
+
+    # The rest is the same for every task.
+
+    def settings(self) -> dict[str, Any]:
+        """What a checkpoint keeps."""
+        task_flags = {name: getattr(self.args, name) for name in self.remembered}
+        return self.facts | {"task_flags": task_flags} if task_flags else self.facts
+
+    def collator(
+        self,
+        examples: Examples,
+        model: VLM,
+        training: bool = False,
+        loss: bool = True,
+        generate: bool = False,
+        last_epoch: int = 0,
+    ) -> data.Collator:
+        args = self.args
+        limit = args.max_new_tokens or self.facts.get("max_new_tokens", remembered.SHORTEST_LIMIT)
+        return self.collator_class(
+            examples,
+            self.encoder if self.has_prompts else self.processor,
+            args,
+            batch_size=args.batch_size if training else args.eval_batch_size,
+            training=training,
+            loss=loss,
+            generate=limit if generate else 0,
+            needs_image=model.needs_image,
+            last_epoch=last_epoch,
+        )
+
+    def speed_up(self, model: VLM, ranks: Ranks, cache: bool = True) -> None:
+        """Once the model is on its device. None of this changes what it computes."""
+        args = self.args
+        if ranks.device.type == "cpu":
+            cpu.speed_up(model, args.attention, split_layers=ranks.tensor_parallel > 1)
+        if cache and args.feature_cache and self.has_prompts:
+            model.use_cache(self.encoder.test_image, args.cache_gb, ranks.local_size)
+
+
+def find(name: str | None) -> type[Task]:
+    """A checkpoint names its task, so only the files that lie in this folder can be named."""
+    if not name:
+        return Task
+    known = sorted(file.stem for file in Path(__file__).parent.glob("[!_]*.py"))
+    if name not in known:
+        raise UserError(f"there is no task {name!r}; tasks/ has {', '.join(known)}")
+    return importlib.import_module(f"tasks.{name}").Task
+
+
+def load_data(task: Task, run: Run) -> tuple[ModelFiles, Examples, dict[str, Examples]]:
+    """Index and check the data of a run. This needs the model's processor, but not its weights."""
+    args = task.args
+    if not run.checkpoint and args.model and Path(args.model).is_dir():
+        # What the model has trained on before is never held out.
+        start = model_files.locate(args.model).folder
+        earlier = catalog.ledger_of(start, args.dataset, task.open_dataset)
+        if earlier:
+            run.ledger = earlier.trained_only()
+    options = Options.of(args, format_1=run.data_format == 1, ledger=run.ledger)
+    train_set, val_sets = catalog.load(args, task.open_dataset, options)
+
+    files = run.own_weights or task.base_model()
+    task.load_processor(files, train_set)
+    train_set = task.usable(train_set)
+    for name, examples in val_sets.items():
+        val_sets[name] = splits.subset(task.usable(examples), args.max_val_item_count)
+    if task.has_prompts:
+        check.check([train_set, *val_sets.values()], task.encoder, args.skip_bad_rows)
+    check.check_sets(args.dataset, train_set, val_sets)
+    if task.has_prompts:
+        task.facts = remembered.facts(train_set, task.encoder, args.max_new_tokens)
+
+    run.ledger.record(train_set, ledger.TRAIN)
+    for name, examples in val_sets.items():
+        check.mark_trained(f"the validation set {name}", examples, run.ledger, options.unit)
+    return files, train_set, val_sets
+
+
+def load_for_scoring(task: Task, files: ModelFiles) -> Examples:
+    """Index and check what `evaluate.py` is given."""
+    args = task.args
+    task.facts = files.info
+    options = Options.of(args)
+    if args.dataset:
+        examples, options = catalog.for_scoring(args, files.folder, task.open_dataset)
+    else:
+        listed = sources.read_lines(args.questions_file) if args.questions_file else ()
+        questions = list(dict.fromkeys([*args.question, *listed]))
+        examples = task.from_command_line(files, questions)
+
+    task.load_processor(files, examples)
+    examples = splits.subset(task.usable(examples), args.limit)
+    if task.has_prompts:
+        check.check([examples], task.encoder, args.skip_bad_rows, labelled=False)
+    if not len(examples):
+        split = f" in its {args.split} split" if args.split else ""
+        raise UserError(f"{args.dataset or args.image} has no questions{split}")
+    check.mark_trained(args.dataset, examples, options.ledger, options.unit)
+    return examples

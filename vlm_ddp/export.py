@@ -1,4 +1,4 @@
-"""Write a checkpoint as a folder that plain `transformers` loads, with any adapter merged into the weights.
+"""Write a checkpoint as a folder that plain `transformers` loads, with any adapter merged.
 
 python -m vlm_ddp.export model_checkpoints/NAME/epoch_3 --output merged
 """
@@ -16,39 +16,33 @@ from vlm_ddp.dataset import ledger
 from vlm_ddp.nets import adapters, model_files
 from vlm_ddp.parallel import launch
 from vlm_ddp.run import card, checkpoints, upload
-from vlm_ddp.util import console, storage
+from vlm_ddp.util import checkpoint_format, console, storage
 from vlm_ddp.util.errors import RunFailed, UserError, first_line, one_line_errors
 
 
-def export(stored: model_files.ModelFiles, output: Path, dtype: torch.dtype) -> None:
-    info = {"trained_from": stored.root.public_name} | stored.info
+def export(files: model_files.ModelFiles, output: Path, dtype: torch.dtype) -> None:
+    info = {"trained_from": files.root.public_name} | files.info
     for key in ("base_model", "base_weights", "qlora"):  # these are about the adapter
         info.pop(key, None)
-    trained = (
-        checkpoints.read_state(stored.folder)["progress"]
-        if (stored.folder / checkpoints.STATE).exists()
-        else {}
-    )
-    # Scores on 4-bit weights are not those of the merged model.
-    scores = {} if stored.info.get("qlora") else trained.get("scores", {})
+    progress = {}
+    if (files.folder / checkpoint_format.STATE).exists():
+        progress = checkpoint_format.read_state(files.folder)["progress"]
+    if files.info.get("qlora"):  # scores on 4-bit weights are not those of the merged model
+        progress["scores"] = {}
     with storage.drafted(output) as draft:
         draft.mkdir()  # before the work, in case it can't be made
-        stored.download()
-        net = model_files.load(stored.root, torch.float32)
-        if stored.base:
-            net = adapters.merge(net, stored.folder)
+        files.download()
+        net = model_files.load(files.root, torch.float32)
+        if files.base:
+            net = adapters.merge(net, files.folder)
         net = net.to(dtype)
         model_files.save(net, net.state_dict(), draft, info, dtype)
-        if hasattr(net.config, "vision_config"):
-            stored.processor().save_pretrained(draft)
-        for file in stored.folder.glob("task_*"):  # a task's head or tokenizer
+        for file in files.folder.glob("task_*"):  # a task's head or tokenizer
             shutil.copyfile(file, draft / file.name)
-        if (stored.folder / ledger.FILE).exists():
-            ledger.Ledger.read(stored.folder).write(draft)
-        (draft / model_files.INFO).write_text(
-            json.dumps({"format": model_files.FORMAT} | info, indent=1)
-        )
-        card.write(draft, info, trained.get("step"), scores)
+        if (files.folder / ledger.FILE).exists():
+            ledger.Ledger.read(files.folder).write(draft)
+        processor = files.processor() if hasattr(net.config, "vision_config") else None
+        checkpoints.save_notes(processor, info, progress, draft)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -58,15 +52,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         output = Path(args.output)
         if output.is_file() or any(output.glob("*")):
             raise UserError(f"{output} exists; choose a new folder")
-        stored = model_files.locate(args.checkpoint)
+        files = model_files.locate(args.checkpoint)
         repo = args.push_to_hub and upload.check_access(args.push_to_hub, args.public)
         try:
-            export(stored, output.resolve(), getattr(torch, args.dtype))
+            export(files, output.resolve(), getattr(torch, args.dtype))
         except (OSError, SafetensorError) as error:
             raise RunFailed(f"can't write {output}: {first_line(error)}") from None
-        console.log.info(
-            f"Wrote {output}, from {stored.name}. Its README.md shows how plain transformers loads it."
-        )
+        console.log.info(f"Wrote {output}, from {files.name}. Its README.md shows how to load it.")
         if repo:
             upload.push(output, repo)
     return 0

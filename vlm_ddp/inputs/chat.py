@@ -1,13 +1,15 @@
 """The prompts of chat models, for images and for clips."""
 
+import itertools
 import re
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 from PIL import Image
+from transformers import PretrainedConfig, ProcessorMixin
 from transformers.video_utils import VideoMetadata
 
 from vlm_ddp.dataset.example import IMAGE, Example
@@ -15,51 +17,51 @@ from vlm_ddp.dataset.media.video import Clip, Frames
 from vlm_ddp.inputs.prompts import ANSWER, FIXED, PROMPT, ImageInput, Piece, PromptEncoder, Tokens
 from vlm_ddp.util.errors import BadRow, UserError
 
-ANSWER_PARTS = 3  # in an outline: what leads up to an answer, its slot, and the end of the turn
 # Tokens of an image or a clip that the template and one example image need not show.
 IMAGE_TOKENS = re.compile(
     r"<row_\d+_col_\d+>|<global-img>|<fake_token_around_image>|<video>|<\|(vision|image|video)_\w+\|>"
 )
 
 
-class ChatEncoder(PromptEncoder):
-    """The model's own chat template. An answer runs from the generation prompt through the end-of-turn token."""
+class Turn(NamedTuple):
+    """The template's text for one question and its answer. An int stands for the user's text."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        if not self.processor.chat_template:
+    prompt: list[str | int]
+    lead: str  # between the generation prompt and the answer, such as a space
+    end: str  # the end-of-turn token
+
+
+class ChatEncoder(PromptEncoder):
+    """The model's own chat template. An answer runs from the generation prompt to its turn's end."""
+
+    def __init__(
+        self, processor: ProcessorMixin, config: PretrainedConfig, settings: dict[str, Any]
+    ) -> None:
+        super().__init__(processor, config, settings)
+        if not processor.chat_template:
             raise UserError(
-                f"{self.config.name_or_path} has no chat template; use its instruction-tuned version"
+                f"{config.name_or_path} has no chat template; use its instruction-tuned version"
             )
-        added = self.tokenizer.added_tokens_decoder
-        self.specials = {token.content: number for number, token in added.items() if token.special}
-        self.outlines: dict[Any, list[tuple[str | int, int]]] = {}
-        closing = self.outline(False, ("T",))[-1][0]
-        self.stop = {
-            int(self.tokenize([(str(closing), FIXED, False)])[0][-1]),
-            self.tokenizer.eos_token_id,
-        }
+        self.outlines: dict[tuple[bool, tuple[str, ...]], list[Turn]] = {}
+        (turn,) = self.outline(False, ("T",))
+        self.stop = {int(self.tokenize([Piece(turn.end)])[0][-1]), self.tokenizer.eos_token_id}
 
     @cached_property
     def control(self) -> set[int]:
         text = {"type": "text", "text": "x"}
-        turns = [
-            {"role": "user", "content": [{"type": "image"}, text]},
-            {"role": "assistant", "content": [text]},
-        ]
-        frame = self.render(turns)
+        user = {"role": "user", "content": [{"type": "image"}, text]}
+        reply = {"role": "assistant", "content": [text]}
+        frame = self.render([user, reply])
         with suppress(BadRow):  # not every template takes a system turn
-            frame += self.render([turns[1] | {"role": "system"}, *turns])
+            frame += self.render([{"role": "system", "content": [text]}, user, reply])
         used = {*self.tokenizer(frame)["input_ids"], *self.largest_image.tokens}
-        added = self.tokenizer.added_tokens_decoder
-        own = {
-            n
-            for n, token in added.items()
-            if (token.special and n in used) or IMAGE_TOKENS.fullmatch(token.content)
-        }
-        return super().control | own
+        control = set(super().control)
+        for number, token in self.tokenizer.added_tokens_decoder.items():
+            if (token.special and number in used) or IMAGE_TOKENS.fullmatch(token.content):
+                control.add(number)
+        return control
 
-    def page(self, image: Image.Image, key: str = "") -> ImageInput:
+    def process(self, image: Image.Image, key: str = "") -> ImageInput:
         # One image at a time: a batch would pad every image to the most tiles.
         inputs = self.processor(
             text=[self.processor.image_token],
@@ -68,21 +70,20 @@ class ChatEncoder(PromptEncoder):
             return_tensors="pt",
         )
         grid = inputs["image_grid_thw"][0].tolist() if "image_grid_thw" in inputs else []
-        pixels = inputs["pixel_values"]  # [tiles, 3, side, side]; for Qwen2-VL [patches, values]
-        return ImageInput(
-            key, inputs["input_ids"][0].tolist(), grid, pixels[0] if pixels.ndim == 5 else pixels
-        )
+        pixels = inputs["pixel_values"]  # for Qwen2-VL [patches, values]
+        if pixels.ndim == 5:
+            pixels = pixels[0]  # [tiles, 3, side, side]
+        return ImageInput(key, inputs["input_ids"][0].tolist(), grid, pixels)
 
-    def clip(self, frames: Frames, key: str = "") -> ImageInput:
+    def process_clip(self, frames: Frames, key: str = "") -> ImageInput:
         if not hasattr(self.processor, "video_processor"):
-            return super().clip(frames, key)
+            return super().process_clip(frames, key)
         ticks = [round(1000 * second) for second in frames.seconds]
+        metadata = VideoMetadata(len(ticks), fps=1000, duration=frames.duration, frames_indices=ticks)
         inputs = self.processor(
             text=[self.processor.video_token],
             videos=[np.array(frames.images)],
-            video_metadata=[
-                VideoMetadata(len(ticks), fps=1000, duration=frames.duration, frames_indices=ticks)
-            ],
+            video_metadata=[metadata],
             do_sample_frames=False,
             add_special_tokens=False,
             return_tensors="pt",
@@ -90,171 +91,156 @@ class ChatEncoder(PromptEncoder):
         ids = inputs["input_ids"][0]
         if "video_grid_thw" not in inputs:
             return ImageInput(key, ids.tolist(), [], inputs["pixel_values"][0])
-        # Qwen2-VL's video token is only a place for features too, so from here on a clip is an image with a depth.
-        return ImageInput(
-            key,
-            [self.image_token] * len(ids),
-            inputs["video_grid_thw"][0].tolist(),
-            inputs["pixel_values_videos"],
-        )
+        # Qwen2-VL's video token only holds a place too, so a clip is an image with a depth.
+        grid = inputs["video_grid_thw"][0].tolist()
+        return ImageInput(key, [self.image_token] * len(ids), grid, inputs["pixel_values_videos"])
 
     def render(self, messages: list[dict[str, Any]], **options: bool) -> str:
         try:
             text = self.processor.apply_chat_template(messages, tokenize=False, **options)
-            return text.replace(
-                getattr(self.processor, "video_token", "<video>"), self.processor.image_token
-            )
         except jinja2.TemplateError as error:
             raise BadRow(f"the model's chat template refuses this conversation: {error}") from None
+        video_token = getattr(self.processor, "video_token", "<video>")
+        return text.replace(video_token, self.processor.image_token)
 
-    def outline(self, system: bool, shapes: tuple[str, ...]) -> list[tuple[str | int, int]]:
-        """The template's text around numbered slots, for turns shaped like "IVT": an image, a video, then text.
+    def outline(self, has_system: bool, shapes: tuple[str, ...]) -> list[Turn]:
+        """The template's text around numbered slots. "IVT" is a turn of image, video and text.
 
         Users' text never passes through the template, so it can't be mistaken for it.
         """
-        if (system, shapes) in self.outlines:
-            return self.outlines[system, shapes]
-        slots, kinds = iter(range(2**31)), {"I": "image", "V": "video"}
+        if (has_system, shapes) not in self.outlines:
+            self.outlines[has_system, shapes] = self.make_outline(has_system, shapes)
+        return self.outlines[has_system, shapes]
+
+    def make_outline(self, has_system: bool, shapes: tuple[str, ...]) -> list[Turn]:
+        slot_numbers = itertools.count()
 
         def message(role: str, shape: str) -> dict[str, Any]:
-            parts = [
-                {"type": "text", "text": f"\0{next(slots)}\0"} if c == "T" else {"type": kinds[c]}
-                for c in shape
-            ]
+            parts = []
+            for letter in shape:
+                if letter == "T":
+                    parts.append({"type": "text", "text": f"\0{next(slot_numbers)}\0"})
+                else:
+                    parts.append({"type": "image" if letter == "I" else "video"})
             return {"role": role, "content": parts}
 
-        messages = [message("system", "T")] if system else []
+        messages = [message("system", "T")] if has_system else []
         prompts = []
         for shape in shapes:
             messages.append(message("user", shape))
             prompts.append(self.render(messages, add_generation_prompt=True))
             messages.append(message("assistant", "T"))
         whole = self.render(messages)
-        if whole.count("\0") != 2 * next(slots) or not all(map(whole.startswith, prompts)):
+        if whole.count("\0") != 2 * next(slot_numbers) or not all(map(whole.startswith, prompts)):
             raise BadRow("the model's chat template drops or rewrites a part of this conversation")
+        written = ("T" if has_system else "") + "".join(shape + "T" for shape in shapes)
+        self.check_order(whole, written.replace("V", "I"))
+
+        turns, done = [], 0
+        for prompt in prompts:
+            parts = whole[done : len(prompt)].split("\0")
+            lead, _, rest = whole[len(prompt) :].split("\0", 2)
+            end = self.special_at_start(rest)
+            with_slots = [int(part) if n % 2 else part for n, part in enumerate(parts)]
+            # LLaVA's template has no end-of-turn token. Without one, a model never learns to stop.
+            turns.append(Turn(with_slots, lead, end or self.tokenizer.eos_token))
+            done = len(whole) - len(rest) + len(end)
+        bos = self.tokenizer.bos_token
+        adds_bos = bos and self.tokenizer("")["input_ids"][:1] == [self.tokenizer.bos_token_id]
+        if adds_bos and not whole.startswith(bos):
+            turns[0].prompt.insert(0, bos)
+        return turns
+
+    def check_order(self, whole: str, written: str) -> None:
         parts = re.findall(rf"\0\d+\0|{re.escape(self.processor.image_token)}", whole)
-        rendered = "".join("T" if part.startswith("\0") else "I" for part in parts)
-        written = "T" * system + "".join(shape.replace("V", "I") + "T" for shape in shapes)
-        if rendered != written:
+        if "".join("T" if part.startswith("\0") else "I" for part in parts) != written:
             raise BadRow(
-                "the model's chat template moves this conversation's images; put them first in their turn"
+                "the model's chat template moves this conversation's images; put them first in "
+                "their turn"
             )
 
-        outline: list[tuple[str | int, int]] = []
-        bos = self.tokenizer.bos_token
-        if (
-            bos
-            and self.tokenizer("")["input_ids"][:1] == [self.tokenizer.bos_token_id]
-            and not whole.startswith(bos)
-        ):
-            outline.append((bos, FIXED))
-        done = 0
-        for prompt in prompts:
-            between = whole[done : len(prompt)].split("\0")
-            outline += [
-                (int(part), PROMPT) if n % 2 else (part, FIXED) for n, part in enumerate(between)
-            ]
-            lead, slot, rest = whole[len(prompt) :].split("\0", 2)
-            # LLaVA's template has no end-of-turn token, and without one the model would never learn to stop.
-            end = max(
-                (token for token in self.specials if rest.startswith(token)), key=len, default=""
-            )
-            outline += [
-                (lead, ANSWER),
-                (int(slot), ANSWER),
-                (end or self.tokenizer.eos_token, ANSWER),
-            ]
-            done = len(whole) - len(rest) + len(end)
-        self.outlines[system, shapes] = outline
-        return outline
+    def special_at_start(self, text: str) -> str:
+        tokens = self.tokenizer.added_tokens_decoder.values()
+        found = [token.content for token in tokens if token.special and text.startswith(token.content)]
+        return max(found, key=len, default="")
 
     def slots(self, example: Example) -> tuple[list[list[Piece]], tuple[str, ...]]:
         """The text for each slot of the outline, and the shape of each of the user's turns."""
-        slots: list[list[Piece]] = [[(example.system, PROMPT, True)]] if example.system else []
+        slots = [[Piece(example.system, PROMPT, True)]] if example.system else []
         shapes, media = [], iter(example.images)
         for question, answer in example.turns:
             shape = ""
-            for text, kind, by_user in self.ask(question):
-                for part in filter(None, re.split(f"({IMAGE})", text)):
+            for piece in self.ask(question):
+                for part in filter(None, re.split(f"({IMAGE})", piece.text)):
                     if part == IMAGE:
                         shape += "V" if isinstance(next(media), Clip) else "I"
                     elif shape.endswith("T"):
-                        slots[-1].append((part, kind, by_user))
+                        slots[-1].append(piece._replace(text=part))
                     else:
                         shape += "T"
-                        slots.append([(part, kind, by_user)])
+                        slots.append([piece._replace(text=part)])
             shapes.append(shape)
-            slots.append([(answer, ANSWER, True)])
+            slots.append([Piece(answer, ANSWER, True)])
         return slots, tuple(shapes)
 
     def check_shape(self, example: Example) -> None:
         self.outline(bool(example.system), self.slots(example)[1])
 
     def tokens(
-        self, example: Example, pages: list[ImageInput], answered: bool
+        self, example: Example, images: list[ImageInput], answered: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        """(ids, kinds) of the whole conversation, however long, with its last answer if `answered`."""
+        """(ids, kinds) of the whole conversation, with its last answer only if `answered`."""
         slots, shapes = self.slots(example)
-        outline = self.outline(bool(example.system), shapes)
-        if not answered:
-            outline = outline[:-ANSWER_PARTS]
         mark = self.processor.image_token
-        worded = (before + mark + after for before, _, after in map(self.split, pages))
+        with_their_words = (before + mark + after for before, _, after in map(self.split, images))
         pieces: list[Piece] = []
-        answer_parts = 0
-        for slot, kind in outline:
-            if isinstance(slot, int):
-                new = slots[slot]
-            else:
-                new = [(re.sub(re.escape(mark), lambda _: next(worded), slot), kind, False)]
-            if kind == ANSWER:
-                if not answered or answer_parts // ANSWER_PARTS in example.untrained:
-                    new = [
-                        (text, PROMPT if by_user else FIXED, by_user) for text, _, by_user in new
-                    ]
-                answer_parts += 1
-            pieces += new
-        return self.with_images(*self.tokenize(pieces), pages)
+        for number, turn in enumerate(self.outline(bool(example.system), shapes)):
+            for part in turn.prompt:
+                if isinstance(part, int):
+                    pieces += slots[part]
+                else:
+                    text = re.sub(re.escape(mark), lambda _: next(with_their_words), part)
+                    pieces.append(Piece(text))
+            if not answered and number == len(example.turns) - 1:
+                break
+            trains = answered and number not in example.untrained
+            frame, words = (ANSWER, ANSWER) if trains else (FIXED, PROMPT)
+            answer = Piece(example.turns[number][1], words, True)
+            pieces += [Piece(turn.lead, frame), answer, Piece(turn.end, frame)]
+        return self.with_images(*self.tokenize(pieces), images)
 
-    def encode(self, example: Example, pages: list[ImageInput]) -> list[Tokens]:
+    def encode(self, example: Example, images: list[ImageInput]) -> list[Tokens]:
         """One sequence, which ends after the last answer that fits."""
-        ids, kinds = self.tokens(example, pages, answered=True)
-        whole = Tokens(ids, kinds == ANSWER, pages)
+        ids, kinds = self.tokens(example, images, answered=True)
+        whole = Tokens(ids, kinds == ANSWER, images)
         if len(ids) <= self.max_length:
             return [whole]
         if self.cuts_questions:
-            return [self.shortened(ids, kinds, pages)]
+            return [self.shortened(ids, kinds, images)]
         fitting = [end for end in whole.answer_ends if end <= self.max_length]
         if not fitting:
-            self.refuse_too_long(kinds[: whole.answer_ends[0]], pages)
+            self.refuse_too_long(kinds[: whole.answer_ends[0]], images)
             return []
         end = fitting[-1]
-        image_tokens = np.cumsum([page.tokens.count(self.image_token) for page in pages])
+        image_tokens = np.cumsum([image.tokens.count(self.image_token) for image in images])
         kept = np.count_nonzero(image_tokens <= np.count_nonzero(ids[:end] == self.image_token))
-        return [Tokens(ids[:end], whole.trains[:end], pages[:kept], cut=len(ids) - end)]
+        return [Tokens(ids[:end], whole.trains[:end], images[:kept], cut=len(ids) - end)]
 
-    def encode_prompt(self, example: Example, pages: list[ImageInput], room: int) -> Tokens:
-        ids, kinds = self.tokens(example, pages, answered=False)
-        excess = (
-            len(ids) + room - self.model_limit
-            if len(ids) <= self.max_length
-            else len(ids) - self.max_length
-        )
+    def encode_prompt(self, example: Example, images: list[ImageInput], room: int) -> Tokens:
+        ids, kinds = self.tokens(example, images, answered=False)
+        excess = max(len(ids) - self.max_length, len(ids) + room - self.model_limit)
         if excess > 0 and len(example.turns) > 1:  # `prompt` drops a turn instead
-            return Tokens(ids, kinds == ANSWER, pages, cut=excess)
-        return self.shortened(ids, kinds, pages, room)
+            return Tokens(ids, kinds == ANSWER, images, cut=excess)
+        return self.shortened(ids, kinds, images, room)
 
     def may_not_fit(self, index: np.ndarray, clips: bool) -> np.ndarray:
-        per_turn = len(self.template) + 2 * sum(
-            len(str(part)) for part, _ in self.outline(False, ("IT",))
-        )
-        most = (
-            index["images"].astype(np.int64) * self.most_tokens(clips) + index["turns"] * per_turn
-        )
+        (turn,) = self.outline(False, ("IT",))
+        frame = "".join(map(str, turn.prompt)) + turn.lead + turn.end
+        per_turn = len(self.template) + 2 * len(frame)
+        most = index["images"].astype(np.int64) * self.most_tokens(clips) + index["turns"] * per_turn
         return most + index["prompt_bytes"] + index["answer_bytes"] > self.max_length
 
     @property
     def max_images(self) -> int:
-        return max(
-            1, (self.max_length - 256) // len(self.largest_image.tokens)
-        )  # 256 tokens are left for text
+        for_text = 256
+        return max(1, (self.max_length - for_text) // len(self.largest_image.tokens))

@@ -2,38 +2,54 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from vlm_ddp.dataset.example import Media
-from vlm_ddp.dataset.index import Examples, Source
+from vlm_ddp.dataset import Examples, Media
+from vlm_ddp.dataset.index import Source
 from vlm_ddp.dataset.ledger import Ledger
 from vlm_ddp.dataset.rows import formats
 from vlm_ddp.inputs.prompts import PromptEncoder
-from vlm_ddp.util import console
+from vlm_ddp.util import console, threads
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import BadRow, UserError
 
 LISTED = 20
+Faults = dict[int, str]  # the cause, by the example's index
 
 
 def check(
     sets: Sequence[Examples], encoder: PromptEncoder, skip: bool, labelled: bool = True
 ) -> None:
-    """With `skip`, rows that parse keep their places in the order, and are passed over when they come up."""
-    sources = list(
-        {id(source): source for examples in sets for source in examples.sources}.values()
-    )
+    """With `skip`, rows that parse keep their places, and are passed over when they come up."""
+    sources = {id(source): source for examples in sets for source in examples.sources}.values()
     for sentence in dict.fromkeys(line for source in sources for line in how_it_was_read(source)):
         log.info(sentence)
 
-    found = [(source.lenient, fault) for source in sources for fault in source.faults]
+    found = [(source, fault) for source in sources for fault in source.faults]
     for examples in sets:
-        faults = [*bad_images(examples), *bad_shapes(examples, encoder)]
-        faults += bad_lengths(examples, encoder, labelled)
-        found += [(examples.source(number).lenient, fault) for number, fault in faults]
-    report(list(dict.fromkeys(found)), skip)
+        faults = bad_images(examples) | bad_shapes(examples, encoder)
+        faults = bad_lengths(examples, encoder, labelled) | faults
+        for index, cause in faults.items():
+            found.append((examples.source(index), f"{examples.where(index)}: {cause}"))
+    report([fault for source, fault in found if not source.lenient], skip)
+    report([fault for source, fault in found if source.lenient], skip=True)  # can't be repaired
+
+
+def report(faults: list[str], skip: bool) -> None:
+    faults = list(dict.fromkeys(faults))
+    if faults and not skip:
+        way_out = "Fix them, or pass --skip-bad-rows to leave them out."
+        raise UserError(f"{listing(faults, LISTED)}\n{way_out}")
+    if faults:
+        log.info(f"Skipping {listing(faults, 3)}")
+
+
+def listing(faults: list[str], limit: int) -> str:
+    lines = ["1 bad row:" if len(faults) == 1 else f"{len(faults):,} bad rows:", *faults[:limit]]
+    if len(faults) > limit:
+        lines.append(f"and {len(faults) - limit:,} more")
+    return "\n  ".join(lines)
 
 
 def how_it_was_read(source: Source) -> Iterator[str]:
@@ -49,16 +65,6 @@ def how_it_was_read(source: Source) -> Iterator[str]:
                 yield f"The column {layout[role][0]!r} is not asked: it gives the row's {role}."
     if source.reading.unread:
         yield f"Not used: the columns {', '.join(sorted(source.reading.unread))}."
-
-
-def report(found: list[tuple[bool, str]], skip: bool) -> None:
-    """Each fault comes with whether its source is one that the user can't repair."""
-    if faults := [fault for lenient, fault in found if not lenient and not skip]:
-        raise UserError(
-            f"{listing(faults, LISTED)}\nFix them, or pass --skip-bad-rows to leave them out."
-        )
-    if found:
-        log.info(f"Skipping {listing([fault for _, fault in found], 3)}")
 
 
 def check_sets(dataset: str, train_set: Examples, val_sets: dict[str, Examples]) -> None:
@@ -77,54 +83,56 @@ def mark_trained(name: str, examples: Examples, ledger: Ledger, unit: str) -> No
     if len(examples.trained_on):
         count = len(np.unique(examples.groups[examples.trained_on]))
         log.info(
-            f"{count:,} images of {name} are in the training set too, or are pages of a document in "
-            f"it. Only the held-out scores leave them out. One is at {examples.where(examples.trained_on[0])}."
+            f"{count:,} images of {name} are in the training set too, or are pages of a document "
+            "in it. Only the held-out scores leave them out. One is at "
+            f"{examples.where(examples.trained_on[0])}."
         )
 
 
-def listing(faults: list[str], limit: int) -> str:
-    more = [f"and {len(faults) - limit:,} more"] if len(faults) > limit else []
-    return "\n  ".join(
-        [f"{len(faults):,} bad row{'s' * (len(faults) > 1)}:", *faults[:limit], *more]
-    )
+def within_image_limit(examples: Examples, encoder: PromptEncoder) -> Examples:
+    """The named Hub datasets run on any model as they are. In a user's data such a row is bad."""
+    index = examples.index
+    lenient = np.array([source.lenient for source in examples.sources])[index["source"]]
+    if not (lenient & (index["images"] > 1)).any():
+        return examples
+    dropped = lenient & (index["images"] > encoder.max_images)
+    if dropped.any():
+        rows = len(np.unique(index["group"][dropped]))
+        log.info(
+            f"Leaving out {rows:,} rows ({dropped.sum():,} questions) with more than "
+            f"{encoder.max_images} images."
+        )
+    return examples.select(~dropped)
 
 
-def bad_images(examples: Examples) -> Iterator[tuple[int, str]]:
+def bad_images(examples: Examples) -> Faults:
     """Decode each local image once, on threads. Every row that uses a bad one is named."""
     firsts = examples.firsts()
-    local = np.array([source.local for source in examples.sources])[
-        examples.index["source"][firsts]
-    ]
-    firsts = firsts[local & (examples.index["images"][firsts] > 0)]
-    causes: dict[int, str] = {}
-    bar = console.progress(total=len(firsts), desc="Checking images", unit="image")
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads, bar:
-        for start in range(0, len(firsts), 256):
-            numbers = firsts[start : start + 256]
-            outcomes = threads.map(
-                image_fault, [examples.example(number).images for number in numbers]
-            )
-            causes |= {
-                examples.groups[n]: cause
-                for n, cause in zip(numbers, outcomes, strict=True)
-                if cause
-            }
-            bar.update(len(numbers))
-    for number in np.flatnonzero(np.isin(examples.groups, list(causes))).tolist():
-        yield number, f"{examples.where(number)}: {causes[examples.groups[number]]}"
+    is_local = np.array([source.local for source in examples.sources])
+    entries = examples.index[firsts]
+    firsts = firsts[is_local[entries["source"]] & (entries["images"] > 0)]
+    images = (examples.example(index).images for index in firsts)
+    outcomes = threads.in_chunks(image_fault, images, len(firsts), "Checking images", "image")
+    causes = {}
+    for index, cause in zip(firsts, outcomes, strict=True):
+        if cause:
+            causes[examples.groups[index]] = cause
+    affected = np.flatnonzero(np.isin(examples.groups, list(causes)))
+    return {index: causes[examples.groups[index]] for index in affected.tolist()}
 
 
-def image_fault(pictures: Sequence[Media]) -> str | None:
+def image_fault(images: Sequence[Media]) -> str | None:
     try:
-        for picture in pictures:
-            picture.check()
+        for media in images:
+            media.check()
     except BadRow as error:
         return str(error)
     return None
 
 
-def bad_shapes(examples: Examples, encoder: PromptEncoder) -> Iterator[tuple[int, str]]:
+def bad_shapes(examples: Examples, encoder: PromptEncoder) -> Faults:
     """Conversations that the model's prompt format can't hold as they are written."""
+    faults: Faults = {}
     shapes = examples.index["source"].astype(np.int64) << 32 | examples.index["shape"]
     for shape, first in zip(*np.unique(shapes, return_index=True), strict=True):
         try:
@@ -134,41 +142,36 @@ def bad_shapes(examples: Examples, encoder: PromptEncoder) -> Iterator[tuple[int
         try:
             encoder.check_shape(example)
         except BadRow as error:
-            for number in np.flatnonzero(shapes == shape).tolist():
-                yield number, f"{examples.where(number)}: {error}"
+            faults |= dict.fromkeys(np.flatnonzero(shapes == shape).tolist(), str(error))
+    return faults
 
 
-def bad_lengths(
-    examples: Examples, encoder: PromptEncoder, labelled: bool
-) -> list[tuple[int, str]]:
-    """Answers that are missing or can't fit. A token holds a byte or more, so few need tokenizing."""
-    index, faults = examples.index, []
+def bad_lengths(examples: Examples, encoder: PromptEncoder, labelled: bool) -> Faults:
+    """Answers that are missing or can't fit. A token holds a byte or more, so few are tokenized."""
+    faults: Faults = {}
     if labelled:
-        for number in np.flatnonzero(index["answer_bytes"] == 0).tolist():
-            faults.append((number, f"{examples.where(number)}: there is no answer"))
-    doubtful = np.flatnonzero(encoder.may_not_fit(index, examples.has_clips))
-    lost: dict[int, int] = {}  # turns, by example
-    kept = len(examples) - len(doubtful)
-    for number in console.progress(doubtful.tolist(), desc="Checking lengths", unit="row"):
+        unlabelled = np.flatnonzero(examples.index["answer_bytes"] == 0)
+        faults = dict.fromkeys(unlabelled.tolist(), "there is no answer")
+    doubtful = np.flatnonzero(encoder.may_not_fit(examples.index, examples.has_clips))
+    lost_turns: dict[int, int] = {}
+    any_fits = len(doubtful) < len(examples)
+    for index in console.progress(doubtful.tolist(), desc="Checking lengths", unit="row"):
         try:
-            example = examples.example(number)
+            example = examples.example(index)
             turns = encoder.turns_that_fit(example)
         except BadRow as error:
-            faults.append((number, f"{examples.where(number)}: {error}"))
+            faults[index] = str(error)
             continue
-        kept += turns
+        any_fits = any_fits or turns > 0
         if turns < example.trained_turns:
-            lost[number] = example.trained_turns - turns
-    if lost and labelled:
+            lost_turns[index] = example.trained_turns - turns
+
+    if lost_turns and labelled:
         message = (
-            f"{sum(lost.values()):,} turns of {len(lost):,} examples are over the limit of "
-            f"{encoder.max_length:,} tokens, such as at {examples.where(min(lost))}"
+            f"{sum(lost_turns.values()):,} turns of {len(lost_turns):,} examples are over the limit "
+            f"of {encoder.max_length:,} tokens, such as at {examples.where(min(lost_turns))}"
         )
-        if not kept:
-            raise UserError(
-                f"{message}; raise --max-length or lower --image-size, if the model allows"
-            )
-        log.info(
-            f"{message}. They are dropped whole, and the shortened examples train without them."
-        )
+        if not any_fits:
+            raise UserError(f"{message}; raise --max-length or lower --image-size")
+        log.info(f"{message}. They are dropped whole, and the shortened examples go without them.")
     return faults

@@ -1,6 +1,7 @@
 """Put many sequences into one row without padding, and keep them from seeing each other.
 
-The sequences about one image form a tree: their common beginning stands once, and each continues as a branch.
+The sequences about one image form a tree: their common beginning stands once, and each continues
+as a branch.
 
     tokens     [ image image ][ q1 a1 ][ q2 a2 a2 ] [ image image ][ q3 a3 ]
     positions     0     1       2  3     2  3  4       0     1       2  3
@@ -11,146 +12,164 @@ A token is visible from itself up to its `end`, the first token that doesn't des
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PretrainedConfig
 
 from vlm_ddp.inputs.prompts import ImageInput, Tokens
 
-BLOCK = 256  # short trees share an attention call up to this many tokens; longer ones get their own
+BLOCK = 256  # short trees share an attention call up to this many tokens
 
 
 @dataclass
-class Row:
+class Packed:
     """What a decoder-only model takes."""
 
-    ids: torch.Tensor  # [tokens]; -1 - n stands for row n of the batch's image features
-    positions: torch.Tensor  # [tokens], or [3, tokens] for Qwen2-VL
-    ends: torch.Tensor  # [tokens]
+    ids: Tensor  # [tokens]; -1 - n stands for row n of the batch's image features
+    positions: Tensor  # [tokens], or [3, tokens] for Qwen2-VL
+    ends: Tensor  # [tokens]
     blocks: list[int]  # lengths of the stretches that attention is computed within
-    lasts: torch.Tensor  # [sequences], the last token of each
-    answer_at: torch.Tensor  # [answer tokens], the token that predicts each of...
-    targets: torch.Tensor  # [answer tokens]
+    lasts: Tensor  # [sequences], the last token of each
+    answer_at: Tensor  # [answer tokens], the token that predicts each of...
+    targets: Tensor  # [answer tokens]
+
+    def positions_used(self) -> tuple[int, int]:
+        """(real, all) token positions. The difference is padding."""
+        return len(self.ids), len(self.ids)
 
 
 @dataclass
 class Padded:
-    """What an encoder-decoder takes. Its encoder reads both ways, so questions can't share a prefix."""
+    """What an encoder-decoder takes. Its encoder reads both ways, so nothing can be shared."""
 
-    ids: torch.Tensor  # [sequences, tokens], with image features numbered as in `Row`
-    real: torch.Tensor  # [sequences, tokens], false at padding
-    labels: torch.Tensor  # [sequences, longest answer]
-    answer_at: torch.Tensor  # [answer tokens], in the flattened labels
-    targets: torch.Tensor  # [answer tokens]
+    ids: Tensor  # [sequences, tokens], with image features numbered as in `Packed`
+    real: Tensor  # [sequences, tokens], false at padding
+    labels: Tensor  # [sequences, longest answer]
+    answer_at: Tensor  # [answer tokens], in the flattened labels
+    targets: Tensor  # [answer tokens]
+
+    def positions_used(self) -> tuple[int, int]:
+        return int(self.real.sum()) + len(self.targets), self.ids.numel() + self.labels.numel()
 
 
-def arrange(sequences: Sequence[Tokens], pages: list[ImageInput], config: Any) -> Row | Padded:
-    """`pages` are those of the whole batch, in the order of their features."""
+def arrange(
+    sequences: Sequence[Tokens], images: list[ImageInput], config: PretrainedConfig
+) -> Packed | Padded:
+    """`images` are those of the whole batch, in the order of their features."""
     if config.is_encoder_decoder:
-        return pad(sequences, pages, config.image_token_id, config.text_config.pad_token_id)
-    return pack(
-        sequences,
-        pages,
-        config.image_token_id,
-        getattr(config.vision_config, "spatial_merge_size", None),
-    )
+        return pad(sequences, images, config.image_token_id, config.text_config.pad_token_id)
+    merge = getattr(config.vision_config, "spatial_merge_size", None)
+    return pack(sequences, images, config.image_token_id, merge)
 
 
 def distinct_images(sequences: Sequence[Tokens]) -> list[ImageInput]:
-    return list({page.key: page for sequence in sequences for page in sequence.pages}.values())
+    return list({image.key: image for sequence in sequences for image in sequence.images}.values())
 
 
 def number_features(
-    sequences: Sequence[Tokens], pages: list[ImageInput], image_token: int
+    sequences: Sequence[Tokens], images: list[ImageInput], image_token: int
 ) -> list[np.ndarray]:
-    """Each sequence's ids, with every image token replaced by the number of its feature row."""
+    """Each sequence's ids, with every image token replaced by -1 - the row of its feature."""
     rows, start = {}, 0
-    for page in pages:
-        rows[page.key] = np.arange(start, start := start + page.tokens.count(image_token))
-    numbered = [sequence.ids.copy() for sequence in sequences]
-    for ids, sequence in zip(numbered, sequences, strict=True):
-        if sequence.pages:
-            ids[ids == image_token] = -1 - np.concatenate(
-                [rows[page.key] for page in sequence.pages]
-            )
+    for image in images:
+        count = image.tokens.count(image_token)
+        rows[image.key] = np.arange(start, start + count)
+        start += count
+    numbered = []
+    for sequence in sequences:
+        ids = sequence.ids.copy()
+        if sequence.images:
+            its_rows = np.concatenate([rows[image.key] for image in sequence.images])
+            ids[ids == image_token] = -1 - its_rows
+        numbered.append(ids)
     return numbered
 
 
 def pack(
-    sequences: Sequence[Tokens], pages: list[ImageInput], image_token: int, merge: int | None = None
-) -> Row:
-    """`merge` is the side of the square of patches that makes one token, for models with 3D positions."""
-    numbered = number_features(sequences, pages, image_token)
-    # An answer's last token predicts nothing, so it is only a target.
-    inputs = [
-        ids[:-1] if sequence.trains[-1] else ids
-        for ids, sequence in zip(numbered, sequences, strict=True)
-    ]
-    trees: dict[Any, list[int]] = {}
+    sequences: Sequence[Tokens],
+    images: list[ImageInput],
+    image_token: int,
+    merge: int | None = None,  # for 3D positions: the side of the square of patches in one token
+) -> Packed:
+    inputs = number_features(sequences, images, image_token)
+    trees: dict[str | int, list[int]] = {}
     for n, sequence in enumerate(sequences):
-        trees.setdefault(sequence.pages[0].key if sequence.pages else n, []).append(n)
+        if sequence.trains[-1]:  # an answer's last token predicts nothing, so it is only a target
+            inputs[n] = inputs[n][:-1]
+        root = sequence.images[0].key if sequence.images else n
+        trees.setdefault(root, []).append(n)
 
-    ids, positions, paths, blocks = [], [], {}, [0]
-    ends, length = np.zeros(sum(map(len, inputs)), np.int64), 0
+    ids, positions, blocks = [], [], [0]
+    paths: dict[int, np.ndarray] = {}  # for each sequence, the places of its tokens in the row
+    ends = np.zeros(sum(map(len, inputs)), np.int64)
+    length = 0
     for members in trees.values():
-        start, previous, path = length, np.zeros(0, np.int64), np.zeros(0, np.int64)
-        for n in sorted(members, key=lambda n: inputs[n].tolist()):  # neighbours now share the most
+        tree_start = length
+        previous = path = np.zeros(0, np.int64)
+        for n in sorted(members, key=lambda n: inputs[n].tolist()):  # neighbours share the most
             shared = common_length(previous, inputs[n])
-            own = inputs[n][shared:]
-            path = np.concatenate([path[:shared], np.arange(length, length := length + len(own))])
-            ends[path], paths[n], previous = length, path, inputs[n]
-            ids.append(own)
-            positions.append(position_ids(inputs[n], sequences[n].pages, merge)[..., shared:])
-        if blocks[-1] and blocks[-1] + length - start > BLOCK:
+            branch = inputs[n][shared:]
+            path = np.concatenate([path[:shared], length + np.arange(len(branch))])
+            length += len(branch)
+            ends[path] = length
+            ids.append(branch)
+            positions.append(position_ids(inputs[n], sequences[n].images, merge)[..., shared:])
+            paths[n] = path
+            previous = inputs[n]
+        if blocks[-1] and blocks[-1] + length - tree_start > BLOCK:
             blocks.append(0)
-        blocks[-1] += length - start
+        blocks[-1] += length - tree_start
 
     answers = [np.flatnonzero(sequence.trains) for sequence in sequences]
-    return Row(
+    return Packed(
         ids=joined(ids),
         positions=joined(positions),
         ends=torch.from_numpy(ends[:length]),
         blocks=blocks,
         lasts=torch.tensor([paths[n][-1] for n in range(len(sequences))]),
-        answer_at=joined([paths[n][at - 1] for n, at in enumerate(answers)]),
-        targets=joined([sequences[n].ids[at] for n, at in enumerate(answers)]),
+        answer_at=joined([paths[n][places - 1] for n, places in enumerate(answers)]),
+        targets=joined([sequences[n].ids[places] for n, places in enumerate(answers)]),
     )
 
 
-def joined(arrays: list[np.ndarray]) -> torch.Tensor:
+def joined(arrays: list[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.concatenate(arrays, axis=-1))
 
 
 def common_length(a: np.ndarray, b: np.ndarray) -> int:
     shorter = min(len(a), len(b))
-    return int(np.append(a[:shorter] != b[:shorter], True).argmax())
+    differences = np.flatnonzero(a[:shorter] != b[:shorter])
+    return int(differences[0]) if len(differences) else shorter
 
 
-def position_ids(ids: np.ndarray, pages: list[ImageInput], merge: int | None) -> np.ndarray:
-    """0, 1, 2 and so on. Qwen2-VL has three axes: image tokens count along each, and text resumes after the largest."""
+def position_ids(ids: np.ndarray, images: list[ImageInput], merge: int | None) -> np.ndarray:
+    """0, 1, 2 and so on. Qwen2-VL has three axes: image tokens count along each of them, and text
+    goes on after the largest."""
     if merge is None:
         return np.arange(len(ids))
     parts, done, position = [], 0, 0
-    for page in pages:
+    for image in images:
         text = int((ids[done:] < 0).argmax())
-        grid = np.indices((page.grid[0], page.grid[1] // merge, page.grid[2] // merge)).reshape(
-            3, -1
-        )
+        depth, height, width = image.grid
+        grid = np.indices((depth, height // merge, width // merge)).reshape(3, -1)
         parts += [np.tile(np.arange(text), (3, 1)) + position, grid + position + text]
-        done, position = done + text + grid.shape[1], position + text + int(grid.max()) + 1
-    return np.concatenate([*parts, np.tile(np.arange(len(ids) - done), (3, 1)) + position], axis=1)
+        done += text + grid.shape[1]
+        position += text + int(grid.max()) + 1
+    parts.append(np.tile(np.arange(len(ids) - done), (3, 1)) + position)
+    return np.concatenate(parts, axis=1)
 
 
-def sees(viewers: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """[viewers, tokens]: true where the token at index `viewer` may attend to the token."""
-    return (torch.arange(len(ends), device=ends.device) <= viewers[:, None]) & (
-        viewers[:, None] < ends
-    )
+def sees(viewers: Tensor, ends: Tensor) -> Tensor:
+    """[viewers, tokens]: true where the token at the place `viewer` may attend to the token."""
+    tokens = torch.arange(len(ends), device=ends.device)
+    return (tokens <= viewers[:, None]) & (viewers[:, None] < ends)
 
 
-def block_masks(row: Row) -> list[torch.Tensor]:
+def block_masks(row: Packed) -> list[Tensor]:
     masks, start = [], 0
     for ends in row.ends.split(row.blocks):
         masks.append(sees(torch.arange(len(ends), device=ends.device), ends - start))
@@ -159,23 +178,18 @@ def block_masks(row: Row) -> list[torch.Tensor]:
 
 
 def pad(
-    sequences: Sequence[Tokens], pages: list[ImageInput], image_token: int, pad_token: int
+    sequences: Sequence[Tokens], images: list[ImageInput], image_token: int, pad_token: int
 ) -> Padded:
-    numbered = number_features(sequences, pages, image_token)
-    prompts = [
-        torch.from_numpy(ids[~sequence.trains])
-        for ids, sequence in zip(numbered, sequences, strict=True)
-    ]
-    answers = [torch.from_numpy(sequence.ids[sequence.trains]) for sequence in sequences]
+    prompts, answers = [], []
+    for ids, sequence in zip(number_features(sequences, images, image_token), sequences, strict=True):
+        prompts.append(torch.from_numpy(ids[~sequence.trains]))
+        answers.append(torch.from_numpy(ids[sequence.trains]))
     width = max(1, *map(len, answers))
-    labels = torch.stack(
-        [torch.nn.functional.pad(answer, (0, width - len(answer)), value=-1) for answer in answers]
-    )
+    labels = torch.stack([F.pad(answer, (0, width - len(answer)), value=-1) for answer in answers])
+    is_real = [torch.ones(len(prompt), dtype=torch.bool) for prompt in prompts]
     return Padded(
         ids=pad_sequence(prompts, batch_first=True, padding_value=pad_token),
-        real=pad_sequence(
-            [torch.ones(len(prompt), dtype=torch.bool) for prompt in prompts], batch_first=True
-        ),
+        real=pad_sequence(is_real, batch_first=True),
         labels=labels.where(labels >= 0, pad_token),
         answer_at=(labels.flatten() >= 0).nonzero()[:, 0],
         targets=torch.cat(answers),

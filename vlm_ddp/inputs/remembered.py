@@ -1,4 +1,4 @@
-"""What a checkpoint remembers of its training data: its questions and the length of its answers."""
+"""What a checkpoint remembers of its prompts and of its training data."""
 
 from collections import Counter
 from typing import Any
@@ -15,11 +15,28 @@ SHORTEST_LIMIT = 128  # tokens
 SAMPLE = 2000  # examples
 
 
-def readable(examples: Examples, numbers: np.ndarray) -> dict[int, Example]:
+def facts(train_set: Examples, encoder: PromptEncoder, max_new_tokens: int | None) -> dict[str, Any]:
+    questions, system = usual_questions(train_set)
+    known = encoder.settings() | {
+        "questions": questions,
+        "system": system,
+        "max_new_tokens": max_new_tokens or answer_limit(train_set, encoder),
+        "vocabulary": encoder.vocabulary,
+        # The model card needs the rest, to make plain `transformers` answer as we do.
+        "stop_tokens": sorted(encoder.stop),
+        "control_tokens": sorted(encoder.control),
+    }
+    if questions:
+        before = system + "\n" if system and encoder.config.is_encoder_decoder else ""
+        known["prompt"] = before + "".join(piece.text for piece in encoder.ask(questions[0]))
+    return known
+
+
+def readable(examples: Examples, indices: np.ndarray) -> dict[int, Example]:
     found = {}
-    for number in numbers.tolist():
+    for index in indices.tolist():
         try:
-            found[number] = examples.example(number)
+            found[index] = examples.example(index)
         except BadRow:  # of a Hub dataset, whose rows are parsed when training reaches them
             continue
     return found
@@ -34,15 +51,17 @@ def answer_limit(examples: Examples, encoder: PromptEncoder) -> int:
     return max(SHORTEST_LIMIT, tokens + tokens // 4 + 2)
 
 
-def questions(examples: Examples) -> dict[str, Any]:
+def usual_questions(examples: Examples) -> tuple[list[str], str]:
     """The questions that at least half of the images get, and a system prompt that all have.
 
     A question about one page may quote it, so those are not kept.
     """
     sample = readable(examples, np.sort(splits.drawn_order(examples)[:SAMPLE]))
-    pairs = dict.fromkeys((example.question, examples.groups[n]) for n, example in sample.items())
-    images = len({group for _, group in pairs})
-    counts = Counter(question for question, _ in pairs)
-    usual = [q for q, count in counts.most_common() if q and count >= max(2, images / 2)]
+    asked_of: dict[str, set[int]] = {}
+    for index, example in sample.items():
+        asked_of.setdefault(example.question, set()).add(examples.groups[index])
+    images = len(set().union(*asked_of.values()))
+    usual = [text for text, groups in asked_of.items() if text and len(groups) >= max(2, images / 2)]
+    usual.sort(key=lambda text: -len(asked_of[text]))
     systems = {example.system for example in sample.values()}
-    return {"questions": usual, "system": systems.pop() if len(systems) == 1 else ""}
+    return usual, systems.pop() if len(systems) == 1 else ""

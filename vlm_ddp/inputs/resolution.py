@@ -1,63 +1,64 @@
-"""`--image-size`, `--min-pixels` and `--max-pixels`, for each way that a processor sizes images and frames."""
+"""`--image-size`, `--min-pixels` and `--max-pixels`, for each way that a processor sizes images."""
 
 import math
-from argparse import Namespace
+from dataclasses import dataclass
 from typing import Any
 
+from transformers import PretrainedConfig, ProcessorMixin
 from transformers.image_utils import SizeDict
 
 from vlm_ddp.util.errors import UserError
 
 
-def fixed(processor: Any, config: Any, args: Namespace) -> None:
+@dataclass(frozen=True)
+class Resolution:
+    image_size: int | None = None
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+
+
+def fixed(processor: ProcessorMixin, config: PretrainedConfig, wanted: Resolution) -> None:
     side = processor.image_processor.size.height or processor.image_processor.size.shortest_edge
-    if args.image_size not in (None, side):
+    if wanted.image_size not in (None, side):
         raise UserError(
-            f"--image-size {args.image_size}: this model only takes {side}; leave the flag out"
+            f"--image-size {wanted.image_size}: this model only takes {side}; leave the flag out"
         )
-    if args.min_pixels or args.max_pixels:
+    if wanted.min_pixels or wanted.max_pixels:
         raise UserError(
             f"--min-pixels, --max-pixels: this model only takes {side} by {side}; leave them out"
         )
 
 
-def tiles(processor: Any, config: Any, args: Namespace) -> None:
-    """SmolVLM cuts an image into square tiles, and a frame is one tile. Few enough pixels shrink the tile itself."""
-    if args.min_pixels:
-        raise UserError(
-            "--min-pixels: this model scales every image up to a whole tile; leave the flag out"
-        )
-    images, edge = processor.image_processor, args.image_size or math.isqrt(args.max_pixels or 0)
+def tiles(processor: ProcessorMixin, config: PretrainedConfig, wanted: Resolution) -> None:
+    """SmolVLM cuts an image into square tiles, and a frame is one tile."""
+    if wanted.min_pixels:
+        raise UserError("--min-pixels: this model scales every image up to a tile; leave it out")
+    edge = wanted.image_size or math.isqrt(wanted.max_pixels or 0)
     if not edge:
         return
-    whole, per_token = (
-        config.vision_config.image_size,
-        config.vision_config.patch_size * config.scale_factor,
-    )
-    tile = min(whole, max(1, edge // per_token) * per_token) if args.max_pixels else whole
-    if tile != images.max_image_size["longest_edge"]:
-        processor.image_seq_len = (tile // per_token) ** 2
-        for sizer in sizers(processor):
-            sizer.size, sizer.max_image_size = SizeDict(longest_edge=tile), {"longest_edge": tile}
-    images.size = SizeDict(longest_edge=edge if tile == whole else tile)
+    whole_tile = tile = config.vision_config.image_size
+    token_side = config.vision_config.patch_size * config.scale_factor
+    if wanted.max_pixels:  # few enough pixels shrink the tile itself
+        tile = min(whole_tile, max(1, edge // token_side) * token_side)
+    if tile != processor.image_processor.max_image_size["longest_edge"]:
+        processor.image_seq_len = (tile // token_side) ** 2
+        for part in media_processors(processor):
+            part.size = SizeDict(longest_edge=tile)
+            part.max_image_size = {"longest_edge": tile}
+    processor.image_processor.size = SizeDict(longest_edge=edge if tile == whole_tile else tile)
 
 
-def areas(processor: Any, config: Any, args: Namespace) -> None:
-    """Qwen2-VL keeps an image's shape, and scales its area into a range. `transformers` calls those limits edges."""
-    for sizer in sizers(processor):
-        most = (
-            args.max_pixels
-            or (args.image_size or 0) ** 2
-            or max(sizer.size.longest_edge, args.min_pixels or 0)
-        )
-        sizer.size = SizeDict(
-            shortest_edge=args.min_pixels or min(sizer.size.shortest_edge, most), longest_edge=most
-        )
+def areas(processor: ProcessorMixin, config: PretrainedConfig, wanted: Resolution) -> None:
+    """Qwen2-VL scales an image's area into a range. `transformers` calls those limits edges."""
+    for part in media_processors(processor):
+        if wanted.max_pixels or wanted.image_size:
+            most = wanted.max_pixels or (wanted.image_size or 0) ** 2
+        else:
+            most = max(part.size.longest_edge, wanted.min_pixels or 0)
+        least = wanted.min_pixels or min(part.size.shortest_edge, most)
+        part.size = SizeDict(shortest_edge=least, longest_edge=most)
 
 
-def sizers(processor: Any) -> list[Any]:
-    return [
-        getattr(processor, name)
-        for name in ("image_processor", "video_processor")
-        if hasattr(processor, name)
-    ]
+def media_processors(processor: ProcessorMixin) -> list[Any]:
+    names = ("image_processor", "video_processor")
+    return [getattr(processor, name) for name in names if hasattr(processor, name)]

@@ -12,14 +12,15 @@ from peft.tuners.lora import LoraLayer
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from vlm_ddp.nets import cpu, model_files
-from vlm_ddp.nets.trainable import Parts
+from vlm_ddp.nets import model_files
+from vlm_ddp.nets.trainable import Parts, embedding_names, is_within
 from vlm_ddp.util import extras
 from vlm_ddp.util.errors import UserError
 
-FILE, PREFIX = "adapter_model.safetensors", "base_model.model."
+FILE = "adapter_model.safetensors"
+PREFIX = "base_model.model."
 
 
 def in_4_bits(parts: Parts, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
@@ -36,21 +37,17 @@ def in_4_bits(parts: Parts, dtype: torch.dtype, device: torch.device) -> dict[st
 
 
 def attach(net: nn.Module, config: peft.LoraConfig) -> None:
-    """Add the layers in place. Only they, and the modules that the adapter holds whole, then train."""
+    """Add the layers in place. Only they, and the modules that the adapter holds whole, train."""
     bare = copy.copy(config)
-    bare.modules_to_save, bare.inference_mode = (
-        None,
-        False,
-    )  # peft would keep a second copy of those modules
+    bare.modules_to_save = None  # peft would keep a second copy of those modules
+    bare.inference_mode = False
     with warnings.catch_warnings(action="ignore"):  # about tied layers, which `merge` takes care of
         peft.inject_adapter_in_model(bare, net)
-    for name, module in list(net.named_modules()):
+    for name, module in net.named_modules():
         if isinstance(module, LoraLayer):
             module.cast_input_dtype_enabled = False  # autocast would only cast the input back
-            module.lora_dropout["default"] = cpu.Dropout(config.lora_dropout)
-        if hasattr(
-            module, "support_avx512bf16_for_cpu"
-        ):  # validation would repack 4-bit weights for inference only
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            # Or validation would repack the 4-bit weights for inference only.
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
         if name.endswith(tuple(config.modules_to_save or ())):
             module.requires_grad_(True)
@@ -60,19 +57,20 @@ def attach(net: nn.Module, config: peft.LoraConfig) -> None:
 
 
 def stored_name(name: str) -> str:
-    return PREFIX + re.sub(
-        r"(lora_magnitude_vector)\.default\.weight$|\.default(?=\.|$)", r"\1", name
-    )
+    """peft's name for a tensor in a file, which leaves out the adapter's own name."""
+    name = name.replace("lora_magnitude_vector.default.weight", "lora_magnitude_vector")
+    return PREFIX + re.sub(r"\.default(?=\.|$)", "", name)
 
 
 def tensors(net: nn.Module, config: peft.LoraConfig) -> dict[str, Tensor]:
-    """What an adapter file holds: nothing frozen."""
-    whole = tuple(f"{name}." for name in [*(config.modules_to_save or ()), model_files.HEAD])
-    return {
-        name if name.startswith(model_files.HEAD) else stored_name(name): tensor
-        for name, tensor in net.state_dict(keep_vars=True).items()
-        if ".lora_" in name or name.startswith(whole)
-    }
+    """What an adapter's checkpoint holds: nothing frozen."""
+    found = {}
+    for name, tensor in net.state_dict(keep_vars=True).items():
+        if is_within(name, [model_files.HEAD]):
+            found[name] = tensor
+        elif ".lora_" in name or is_within(name, config.modules_to_save or ()):
+            found[stored_name(name)] = tensor
+    return found
 
 
 def read_config(folder: Path) -> peft.LoraConfig:
@@ -92,12 +90,6 @@ def load(net: nn.Module, folder: Path, dropout: float = 0.0) -> peft.LoraConfig:
     return config
 
 
-def embedding_names(net: Any) -> list[str]:
-    """Of the layers that have a row for each token."""
-    layers = (net.get_input_embeddings(), net.get_output_embeddings())
-    return [name for name, module in net.named_modules() if module in layers]
-
-
 def saved_vocabulary(net: nn.Module, folder: Path) -> int:
     """The rows of the embeddings in an adapter that was trained with new tokens, or else 0."""
     with safe_open(folder / FILE, "pt") as file:
@@ -106,14 +98,13 @@ def saved_vocabulary(net: nn.Module, folder: Path) -> int:
 
 
 def restore(net: nn.Module, config: peft.LoraConfig, folder: Path) -> None:
-    own, saved = tensors(net, config), load_file(folder / FILE)
-    fits = {name for name in own.keys() & saved.keys() if own[name].shape == saved[name].shape}
+    wanted, saved = tensors(net, config), load_file(folder / FILE)
+    fitting = {name for name in wanted.keys() & saved.keys() if wanted[name].shape == saved[name].shape}
+    unmatched = (wanted.keys() | saved.keys()) - fitting
     # peft also stores the frozen weights under an adapted output layer.
-    model_files.refuse_missing(
-        str(folder), [n for n in (own.keys() | saved.keys()) - fits if ".base_layer." not in n]
-    )
+    model_files.refuse_missing(str(folder), [name for name in unmatched if ".base_layer." not in name])
     with torch.no_grad():
-        for name, tensor in own.items():
+        for name, tensor in wanted.items():
             tensor.copy_(saved[name])
 
 
@@ -121,7 +112,8 @@ def save(
     state: dict[str, Tensor], config: peft.LoraConfig, base: model_files.ModelFiles, folder: Path
 ) -> None:
     config = copy.copy(config)
-    config.base_model_name_or_path, config.revision = base.loadable_name, base.revision
+    config.base_model_name_or_path = base.loadable_name
+    config.revision = base.revision
     config.inference_mode = True
     config.save_pretrained(str(folder))
     save_file(
@@ -131,12 +123,10 @@ def save(
     )
 
 
-def merge(net: Any, folder: Path) -> Any:
+def merge(net: PreTrainedModel, folder: Path) -> PreTrainedModel:
     """Fold the adapter in `folder` into the weights of `net`, which should be in float32."""
     config = read_config(folder)
-    model_files.grow_vocabulary(
-        net, saved_vocabulary(net, folder)
-    )  # while the embeddings are still tied
+    model_files.grow_vocabulary(net, saved_vocabulary(net, folder))  # while they are still tied
     head, embeddings = net.get_output_embeddings(), net.get_input_embeddings()
     touched = str([config.target_modules, config.modules_to_save])
     if head.weight is embeddings.weight and re.search("lm_head|embed_tokens|shared", touched):
@@ -150,13 +140,13 @@ def merge(net: Any, folder: Path) -> Any:
     return net.requires_grad_(True)
 
 
-def untie(net: Any) -> None:
+def untie(net: PreTrainedModel) -> None:
     """Or merging into the output layer would change the input embeddings too."""
     seen = set()
-    for module in net.modules():
+    for name, module in list(net.named_modules(remove_duplicate=False)):
         if isinstance(module, nn.Embedding | nn.Linear):
             if id(module.weight) in seen:
-                module.weight = nn.Parameter(module.weight.detach().clone())
+                net.set_submodule(name, copy.deepcopy(module))
             seen.add(id(module.weight))
         if hasattr(module, "config") and hasattr(module.config, "tie_word_embeddings"):
             module.config.tie_word_embeddings = False

@@ -1,68 +1,118 @@
-"""Stand-ins for the few places where PyTorch on a CPU is slow. None of this acts on a GPU."""
+"""All that is faster only on a CPU, behind the one call `speed_up`. A GPU runs none of this.
+
+docs/performance.md has what each part gains.
+"""
 
 import ctypes
 import platform
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+from vlm_ddp.nets import attention
+from vlm_ddp.nets.backbone import Backbone
+from vlm_ddp.parallel import layers
 
-def has_bf16() -> bool:
-    features = torch.cpu.get_capabilities()
-    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+STRIP = 512  # queries
+
+
+def speed_up(model: Backbone, kernel: str, split_layers: bool = False) -> None:
+    """`kernel` is the value of --attention. `split_layers` is true under tensor parallelism."""
+    keep_freed_memory()
+    if kernel == "auto" and model.dtype == torch.bfloat16:
+        model.net.set_attn_implementation(attention.register("cpu", attention_by_products))
+    if model.lora:
+        for module in model.modules():
+            if isinstance(module, LoraLayer):
+                module.lora_dropout["default"] = Dropout(model.lora.lora_dropout).train(model.training)
+    if model.net.config.model_type == "florence2" and not split_layers:
+        for layer in layers.find(model.part("language")):
+            use_in_bart(layer)
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large tensors back to the kernel, and every step then faults the same pages in again."""
+    """glibc hands large tensors back to the kernel, and each step then faults the pages in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, mmap_threshold = -1, -3  # the numbers of these options
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
 
 
-def dropout(values: Tensor, probability: float) -> Tensor:
-    """`F.dropout` draws each value's fate on one core, which can take as long as the layer. Here the mask is a window,
-    at a random place, into a long strip of independent draws: it costs one product, and no memory of its own."""
+def attention_by_products(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    scale: float,
+    is_causal: bool = False,
+) -> Tensor:
+    """SDPA misses the fast bf16 matrix product. Plain products, a head at a time, take half as long."""
+    if is_causal:  # in strips, or the products would also compute the half that is masked
+        strips, seen = [], 0
+        for strip in query.split(STRIP, dim=2):
+            seen += strip.shape[2]
+            keys, values = key[:, :, :seen], value[:, :, :seen]
+            mask = attention.causal_mask(strip, keys)
+            strips.append(attention_by_products(strip, keys, values, mask, dropout, scale))
+        return torch.cat(strips, dim=2)
+
+    products = partial(attention.eager, dropout=dropout, scale=scale, drop=fast_dropout)
+    scores = query.shape[2] * key.shape[2]
+    if value.dtype != torch.bfloat16 or scores > 2048**2:
+        return attention.sdpa(query, key, value, mask, dropout, scale)
+    if scores < 512**2:
+        return products(query, key, value, mask)
+    heads = []
+    for row in range(len(query)):
+        row_mask = None if mask is None else mask.expand(len(query), 1, -1, -1)[row, 0]
+        for q, k, v in zip(query[row], key[row], value[row], strict=True):
+            heads.append(products(q, k, v, row_mask))
+    return torch.stack(heads).unflatten(0, query.shape[:2])
+
+
+def fast_dropout(values: Tensor, probability: float) -> Tensor:
+    """`F.dropout` draws its mask on one core, which can take as long as the layer. Here the mask
+    is a window, at a random place, into one long row of independent draws."""
     if not probability:
         return values
-    if not values.is_cpu or probability == 1 or torch.compiler.is_compiling():
+    if probability == 1 or torch.compiler.is_compiling():
         return F.dropout(values, probability)
     count = values.numel()
-    masks = strip(2 ** max(22, (count + count // 4).bit_length()), probability, values.dtype)
-    start = int(
-        torch.randint(len(masks) - count, ())
-    )  # torch's seed decides, and checkpointing replays it
-    return values * masks[start : start + count].view(values.shape)
+    length = 2 ** max(22, (count + count // 4).bit_length())
+    draws = row_of_draws(length, probability, values.dtype)
+    start = int(torch.randint(length - count, ()))  # torch's seed decides, so it can be replayed
+    return values * draws[start : start + count].view(values.shape)
 
 
 @cache
-def strip(length: int, probability: float, dtype: torch.dtype) -> Tensor:
+def row_of_draws(length: int, probability: float, dtype: torch.dtype) -> Tensor:
     kept = np.random.default_rng(length).random(length, np.float32) >= probability
     return torch.from_numpy(kept).to(dtype).div_(1 - probability)
 
 
 class Dropout(nn.Dropout):
     def forward(self, values: Tensor) -> Tensor:
-        return dropout(values, self.p) if self.training else values
+        return fast_dropout(values, self.p) if self.training else values
 
 
 def use_in_bart(layer: Any) -> None:
-    """A BART layer calls `F.dropout` itself. Turn those calls off, and drop the same values through hooks."""
-    rate, inner_rate, layer.dropout, layer.activation_dropout = (
-        layer.dropout,
-        layer.activation_dropout,
-        0.0,
-        0.0,
-    )
-    layer.activation_fn.register_forward_hook(
-        lambda own, _, out: dropout(out, inner_rate * own.training)
-    )
-    layer.fc2.register_forward_hook(lambda own, _, out: dropout(out, rate * own.training))
-    for attention in filter(None, (layer.self_attn, getattr(layer, "encoder_attn", None))):
-        attention.register_forward_hook(
-            lambda own, _, out: (dropout(out[0], rate * own.training), out[1])
-        )
+    """A BART layer calls `F.dropout` itself. Turn that off, and drop the same values in hooks."""
+
+    def drop_output(rate: float, module: nn.Module, _: Any, output: Any) -> Any:
+        if not module.training:
+            return output
+        if isinstance(output, tuple):  # attention also returns its weights
+            return (fast_dropout(output[0], rate), *output[1:])
+        return fast_dropout(output, rate)
+
+    layer.activation_fn.register_forward_hook(partial(drop_output, layer.activation_dropout))
+    for name in ("self_attn", "encoder_attn", "fc2"):
+        if hasattr(layer, name):
+            getattr(layer, name).register_forward_hook(partial(drop_output, layer.dropout))
+    layer.dropout = layer.activation_dropout = 0.0

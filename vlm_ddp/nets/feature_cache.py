@@ -70,23 +70,23 @@ class FeatureCache:
         self.writer = ThreadPoolExecutor(1)  # a copy from a GPU waits for it, and the loop must not
 
     def features(
-        self, page: ImageInput, encode: Callable[[ImageInput], Tensor], training: bool
+        self, image: ImageInput, encode: Callable[[ImageInput], Tensor], training: bool
     ) -> Tensor:
-        """What `encode(page)` returns."""
+        """What `encode(image)` returns."""
         if training not in self.folders:
             self.folders[training] = self.folder_for(encode)
         folder = self.folders[training]
         if folder is None:
-            return encode(page)
-        assert page.pixels is not None
-        file = folder / digest([page.pixels], page.grid)
+            return encode(image)
+        assert image.pixels is not None
+        file = folder / digest([image.pixels], image.grid)
         features = self.read(file)
         if features is not None:
             return features.to(self.device)
         before = random_state(self.device)
-        features = encode(page)
+        features = encode(image)
         if (
-            page.keep
+            image.will_recur
             and random_state(self.device) == before
             and self.make_room(features.nbytes + 128)
         ):

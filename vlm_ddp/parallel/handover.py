@@ -1,6 +1,6 @@
 """How a prepared job gets to the other ranks of its machine.
 
-A job holds text of the dataset. It never lies in a file with a name, so no kill can leave it behind.
+A job holds text of the dataset. It never lies in a named file, so no kill can leave it behind.
 """
 
 import mmap
@@ -22,25 +22,22 @@ class NamelessFile:
     descriptor: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return inherited, (reduction.DupFd(self.descriptor),)
-
-    def take(self) -> Any:
-        # Mapped, not read: all ranks share one position in the file.
-        with mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ) as content:
-            job = pickle.loads(content)
-        os.close(self.descriptor)
-        return job
+        """Sent to another process, this becomes the job."""
+        return read_job, (reduction.DupFd(self.descriptor),)
 
 
-def inherited(duplicate: Any) -> NamelessFile:
-    return NamelessFile(duplicate.detach())
+def read_job(duplicate: Any) -> Any:
+    # Mapped, not read: all ranks share one position in the file.
+    with open(duplicate.detach(), "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return pickle.loads(content)
 
 
 @contextmanager
-def nameless_file(job: Any) -> Iterator[NamelessFile]:
+def nameless_file(job: Any) -> Iterator[Any]:
     with tempfile.TemporaryFile() as file:
         pickle.dump(job, file, pickle.HIGHEST_PROTOCOL)
         file.flush()
+        del job
         yield NamelessFile(file.fileno())
 
 

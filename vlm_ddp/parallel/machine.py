@@ -1,6 +1,7 @@
 """What this machine gives its ranks: GPUs, cores and a network interface."""
 
 import os
+import resource
 import socket
 import sys
 import warnings
@@ -31,6 +32,34 @@ def usable_gpus() -> int:
     except (RuntimeError, AssertionError) as error:
         raise unusable_gpu(first_line(error)) from None
     raise unusable_gpu("torch.cuda.is_available() is False")
+
+
+def take_device(local_rank: int, local_size: int) -> torch.device:
+    """This rank's GPU, or its share of the cores."""
+    if torch.cuda.is_available():
+        return take_gpu(local_rank)
+    if "OMP_NUM_THREADS" not in os.environ and local_size > 1:
+        torch.set_num_threads(max(1, torch.get_num_threads() // local_size))
+    return torch.device("cpu")
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """For a value of --precision."""
+    if precision != "auto":
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+    if device.type == "cuda":
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if has_bf16 else torch.float16
+    features = torch.cpu.get_capabilities()
+    has_bf16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return torch.bfloat16 if has_bf16 else torch.float32
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def take_gpu(index: int) -> torch.device:

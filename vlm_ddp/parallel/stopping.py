@@ -11,15 +11,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
+from vlm_ddp.util.errors import EXIT_STOPPED, UserError
+
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 requested = threading.Event()
+errors: list[str] = []  # the bad rows behind a request, if that is what it came from
 
 
-class Stop(Exception):
-    """Raised on all ranks at the same point, so that they can still save together."""
+def request(error: str) -> None:
+    errors.append(error)
+    requested.set()
 
-    def __init__(self, bad_rows: list[str] | None = None) -> None:
-        self.bad_rows = bad_rows or []
+
+def status(errors_by_rank: list[list[str]], verb: str) -> int:
+    """The exit status of a command that has stopped."""
+    for errors_of_rank in errors_by_rank:
+        if errors_of_rank:
+            raise UserError(f"{errors_of_rank[0]}. Fix it, or {verb} --skip-bad-rows")
+    return EXIT_STOPPED
 
 
 @contextmanager
@@ -35,6 +44,7 @@ def on_request() -> Iterator[None]:
         requested.set()
 
     requested.clear()
+    errors.clear()
     done = threading.Event()
     numbers = list(SIGNALS)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
@@ -68,9 +78,8 @@ def watch_output(done: threading.Event) -> None:
 
 def follow_parent(worker: int | None = None) -> None:
     """End this process when its parent does, however that ends."""
-    if (
-        worker is not None
-    ):  # a terminal or Slurm signals every process, and the rank still needs its loader
+    # A terminal or Slurm signals every process, and the rank still needs its loader.
+    if worker is not None:
         for number in SIGNALS:
             signal.signal(number, signal.SIG_IGN)
     parent, launcher = multiprocessing.parent_process(), os.getppid()

@@ -1,398 +1,284 @@
-"""A run's folder: who may use it, whether to resume, what may change on a resume, and what is recorded."""
+"""`Run`: a run's folder and its progress, from finding a checkpoint to saving the next."""
 
-import datetime
 import json
-import os
-import platform
+import math
 import random
-import shlex
-import shutil
-import sys
 import textwrap
 import time
 import uuid
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
-from importlib.metadata import version
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import friendlywords
+import torch
 import torch.distributed as dist
-import yaml
 from filelock import FileLock, Timeout
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from vlm_ddp import flags
+from vlm_ddp.dataset import Examples, revisions
 from vlm_ddp.dataset.ledger import Ledger
-from vlm_ddp.nets import model_files
-from vlm_ddp.parallel import launch
-from vlm_ddp.run import checkpoints
+from vlm_ddp.nets import Backbone, ModelFiles, trainable
+from vlm_ddp.parallel import Ranks, launch, sharding
+from vlm_ddp.run import checkpoints, housekeeping, optimizer_state, resuming, upload
 from vlm_ddp.run.progress import Progress
-from vlm_ddp.util import parsing, scripts_folder, storage
+from vlm_ddp.scoring import Scores
+from vlm_ddp.util import checkpoint_format, console, extras, parsing
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import UserError
 
-LIBRARIES = ("torch", "transformers", "peft", "datasets", "pillow")
-# With any of these changed it would be another run. Every other flag may change, and the change is recorded.
-FIXED = ("task", "seed", "questions_per_image", "prompt_template", "use_lora", "freeze", "unfreeze")
-FIXED_FOR_LORA = ("lora_rank", "lora_alpha", "lora_targets", "dora", "qlora")
 
+class Run(Progress):
+    def __init__(self, args: Namespace, checkpoint: Path | None = None) -> None:
+        super().__init__()
+        self.args = args
+        self.total_steps = 0
+        self.best_step = 0  # of the best validation so far
+        self.last_saved = time.time()
+        minutes = args.exit_after_minutes
+        self.deadline = math.inf if minutes is None else time.time() + 60 * minutes
 
-@contextmanager
-def claimed(args: Namespace) -> Iterator[None]:
-    """Name the run, and hold its lock. The system frees that when the process ends, however it ends."""
-    if not launch.is_first():
-        yield
-        return
-    if not args.run_name:
-        while (
-            folder_of(args).exists() or not args.run_name
-        ):  # not `random`'s generator: a seed would repeat the name
-            args.run_name = friendlywords.generate(2, separator="_", rng=random.SystemRandom())
-    lock = FileLock(Path(args.output_dir, f".{args.run_name}.lock"))
-    try:
-        lock.acquire(timeout=2)
-    except Timeout:
-        raise UserError(
-            f"another run is using {folder_of(args)}; wait for it, or choose another --run-name"
-        ) from None
-    except OSError as error:
-        raise UserError(
-            f"can't write to --output-dir {args.output_dir}: {error.strerror}"
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def folder_of(args: Namespace) -> Path:
-    return Path(args.output_dir, args.run_name or "")
-
-
-def checkpoint_to_resume(args: Namespace) -> Path | None:
-    """Only reads, so that every machine of a run comes to the same answer."""
-    if (
-        args.overwrite
-        and args.use_lora
-        and Path(args.model or "/").resolve().is_relative_to(folder_of(args).resolve())
-    ):
-        raise UserError(
-            f"--overwrite would move {args.model}, which the adapter needs; choose another --run-name"
-        )
-    own = checkpoints.newest(folder_of(args)) if args.run_name and not args.overwrite else None
-    chosen, given = own, Path(args.resume_from or "")
-    # The same command again, after a pre-emption, goes on from the run's own newest checkpoint.
-    if args.resume_from and not (
-        own and checkpoints.read_state(own)["resumed_from"] == str(given.resolve())
-    ):
-        if not (
-            chosen := given if (given / checkpoints.STATE).exists() else checkpoints.newest(given)
-        ):
-            raise UserError(
-                f"--resume-from {given} is not a checkpoint or a run's folder; --model takes any weights"
-            )
-        if own and chosen.resolve().parent != folder_of(args).resolve():
-            raise UserError(
-                f"{folder_of(args)} holds another run; choose another --run-name for --resume-from"
-            )
-    if chosen and not (chosen / checkpoints.OPTIMIZER).exists():
-        raise UserError(
-            f"{chosen} no longer has its optimizer's state; start a new run from it with --model {chosen}"
-        )
-    return chosen
-
-
-def has_format_1_data(checkpoint: Path | None) -> bool:
-    """A run that began in format 1 reads its rows as it did then, also after later saves."""
-    return bool(checkpoint and checkpoints.read_state(checkpoint).get("data_format", 1) == 1)
-
-
-def known_model(args: Namespace, checkpoint: Path | None) -> str | None:
-    """The identity of the weights that the run began with, if the checkpoint can do without them.
-
-    With the same --model it can, though that may be gone by now, or stand for a newer commit or checkpoint.
-    """
-    saved = checkpoints.read_state(checkpoint) if checkpoint else None
-    if not saved or saved["settings"]["model"] != args.model:
-        return None
-    if saved["settings"]["use_lora"]:
-        try:
-            adapter = model_files.locate(str(checkpoint))
-            adapter.download()
-        except UserError:  # its base has moved or changed, and --model may say where it is now
-            return None
-        if not adapter.expected_base() and not checkpoints.newest(Path(args.model)):
-            return None
-    return str(saved["identity"]["model"])
-
-
-def model_info(
-    args: Namespace, base: model_files.ModelFiles, settings: dict[str, Any]
-) -> dict[str, Any]:
-    """What a checkpoint says about itself to whoever loads it. The processor's own files hold the image size."""
-    info = {
-        "trained_from": base.info.get("trained_from") or base.root.public_name,
-        "dataset": Path(args.dataset).name,
-    }
-    info |= settings | {name: value for name in ("task", "qlora") if (value := getattr(args, name))}
-    if args.use_lora:
-        info["base_weights"] = base.root.fingerprint()
-        # For plain peft, an adapter names the converted copy in the cache. We can make that again from the original.
-        if base.root.converted:
-            info["base_model"] = base.root.name
-    return info
-
-
-@dataclass
-class Run:
-    args: Namespace
-    checkpoint: Path | None  # to resume
-    saved: dict[str, Any]  # its state
-    progress: Progress
-    identity: dict[str, str]
-    total_steps: int
-    world_size: int
-    ledger: Ledger = field(default_factory=Ledger)
-    revisions: dict[str, str] = field(default_factory=dict)  # the commit of each Hub dataset
-    validation: str = ""  # names the examples and the metric, so that only like scores are compared
+        self.checkpoint = checkpoint  # to resume
+        self.saved: dict[str, Any] = {}  # its state
+        self.ledger = Ledger()  # the images that have trained, and the held-out ones
+        self.data_format = 2  # a run that began in format 1 goes on reading its rows as it did
+        self.own_weights: ModelFiles | None = None
+        if checkpoint:
+            self.saved = checkpoint_format.read_state(checkpoint)
+            self.load_json(self.saved["progress"])
+            self.ledger = Ledger.read(checkpoint)
+            self.data_format = self.saved.get("data_format", 1)
+            self.own_weights = resuming.own_weights(args, checkpoint, self.saved)
 
     @property
     def folder(self) -> Path:
-        return folder_of(self.args)
+        return resuming.folder_of(self.args)
 
-    @property
-    def finished(self) -> bool:
-        return self.progress.step >= self.total_steps and self.progress.row is None
+    @staticmethod
+    @contextmanager
+    def lock(args: Namespace) -> Iterator[None]:
+        """Name the run, and hold its lock. The system frees that however the process ends."""
+        if not launch.is_first():
+            yield
+            return
+        if not args.run_name:
+            rng = random.SystemRandom()  # a seeded generator would repeat the name
+            while not args.run_name or resuming.folder_of(args).exists():
+                args.run_name = friendlywords.generate(2, separator="_", rng=rng)
+        lock = FileLock(Path(args.output_dir, f".{args.run_name}.lock"))
+        try:
+            lock.acquire(timeout=2)
+        except Timeout:
+            raise UserError(
+                f"another run is using {resuming.folder_of(args)}; wait for it, or choose another "
+                "--run-name"
+            ) from None
+        except OSError as error:
+            message = f"can't write to --output-dir {args.output_dir}: {error.strerror}"
+            raise UserError(message) from None
+        try:
+            yield
+        finally:
+            lock.release()
 
-    @property
-    def at_milestone(self) -> bool:
-        """The end of an epoch or of the run, which is always validated and saved."""
-        return self.progress.ends_epoch or self.progress.step >= self.total_steps
-
-    @property
-    def validates(self) -> bool:
-        return self.at_milestone or self.progress.step % self.args.eval_steps == 0
+    # Before the ranks meet. Nothing is written yet.
 
     @classmethod
-    def plan(
-        cls,
-        args: Namespace,
-        checkpoint: Path | None,
-        identity: dict[str, str],
-        epoch_size: int,
-        fixed: tuple[str, ...],
-    ) -> "Run":
-        """Refuses a resume that would be another run. `fixed` are the task's flags. Nothing is written yet."""
-        world_size = launch.world_size(args)
-        saved = checkpoints.read_state(checkpoint) if checkpoint else {}
-        progress = Progress(args.batch_size * world_size // args.tensor_parallel)
-        if saved:
-            before, now = saved["settings"], flags.settings(args)
-            fixed = FIXED + FIXED_FOR_LORA * args.use_lora + fixed
-            differences = [
-                change(key, before.get(key), now[key])
-                for key in fixed
-                if before.get(key) != now[key]
-            ]
-            for key, value in identity.items():
-                if (old := saved["identity"][key]) != value:
-                    moved = before[key] != now[key]
-                    differences.append(
-                        change(key, before[key], now[key])
-                        if moved
-                        else f"the {key} was {old} and is {value}"
-                    )
-            if differences:
-                raise UserError(
-                    f"can't resume {checkpoint}: {'; '.join(differences)}. Use another --run-name, or --overwrite"
-                )
-            progress = Progress(**saved["progress"] | {"merit": checkpoints.merit(saved)})
-        progress.global_batch = args.global_batch_size or progress.global_batch
-        total_steps = progress.total_steps(epoch_size, args.epochs, args.max_steps)
-        return cls(args, checkpoint, saved, progress, identity, total_steps, world_size)
+    def find(cls, args: Namespace) -> "Run":
+        extras.check(args)
+        run = cls(args, resuming.checkpoint_to_resume(args))
+        revisions.pin(run.saved.get("revisions", {}))
+        data_ranks = launch.world_size(args.nproc) // args.tensor_parallel
+        # A resume on another number of ranks keeps its global batch.
+        run.global_batch = args.global_batch_size or run.global_batch or args.batch_size * data_ranks
+        return run
 
-    def state(self) -> dict[str, Any]:
-        resumed_from = self.args.resume_from and str(Path(self.args.resume_from).resolve())
-        return {
-            "progress": asdict(self.progress),
-            "settings": flags.settings(self.args),
-            "identity": self.identity,
-            "validation": self.validation,
-            "revisions": self.revisions,
-            "data_format": 1 if self.saved and self.saved.get("data_format", 1) == 1 else 2,
-            "total_steps": self.total_steps,
-            "world_size": self.world_size,
-            "resumed_from": resumed_from or self.saved.get("resumed_from"),
-        }
+    def adopt(
+        self, start: ModelFiles, train_set: Examples, settings: dict[str, Any], processor: Any
+    ) -> ModelFiles:
+        """Download the weights, and refuse a resume that would be another run.
 
-    def is_best(self) -> bool:
-        """Whether this step's validation beats that of every checkpoint."""
-        merits = [merit for merit, _, _ in checkpoints.rivals(self.folder, self.validation)]
-        return bool(self.progress.merit) and all(self.progress.merit > merit for merit in merits)
+        Each checkpoint gets the `settings` and the `processor`. Returns the weights to load.
+        """
+        args = self.args
+        sharding.check(start.config(), launch.world_size(args.nproc), args.tensor_parallel)
+        if args.push_to_hub and launch.is_first():
+            args.push_to_hub = upload.check_access(args.push_to_hub, args.public)
+        start.download()
+        self.epoch_size = train_set.epoch_size
+        self.revisions = revisions.pinned()
+        self.processor = processor
+        self.base = start.root
+        self.info = checkpoints.model_info(args, start, settings)
+        if self.own_weights:
+            self.identity = {"model": self.saved["identity"]["model"]}
+        else:
+            self.identity = {"model": f"weights {start.fingerprint()}"}
+        self.identity["dataset"] = train_set.identity()
+        if not self.checkpoint:
+            return start
+        task_flags = settings.get("task_flags", {})
+        resuming.refuse_another_run(args, self.checkpoint, self.saved, self.identity, task_flags)
+        self.ledger.check_unchanged(train_set)
+        return start.continued_in(self.checkpoint, args.use_lora)
 
-    def keep_base(self, base: model_files.ModelFiles) -> model_files.ModelFiles:
-        """An adapter's base may be another run's checkpoint, which that run can prune. Links keep it."""
-        fragile = (
-            base.folder / checkpoints.STATE
-        ).exists() or base.folder.name == model_files.KEPT_BASE
-        if not self.args.use_lora or not fragile or not base.info:
-            return base
-        kept = (self.folder / model_files.KEPT_BASE).resolve()
-        if not kept.exists() or not model_files.ModelFiles(str(kept), kept).has_weights(
-            base.fingerprint()
-        ):
-            storage.discard(kept)
-            with storage.drafted(kept) as draft:
-                unneeded = shutil.ignore_patterns(checkpoints.OPTIMIZER, checkpoints.STATE)
-                shutil.copytree(base.folder, draft, ignore=unneeded, copy_function=storage.link)
-        return model_files.ModelFiles(str(kept), kept, info=base.info)
+    def last_epoch(self) -> int:
+        """The epoch that the last step lies in, counted from 0."""
+        steps_per_epoch = math.ceil(self.epoch_size / self.global_batch)
+        in_this_epoch = math.ceil((self.epoch_size - self.offset) / self.global_batch)
+        later_steps = max(0, self.total_steps - self.step - in_this_epoch)
+        return self.epoch + math.ceil(later_steps / steps_per_epoch)
 
-    def start(self) -> None:
-        """All ranks call this. The first sets up the folder, and the others learn its name and must see it too."""
-        marker = f".draft-{uuid.uuid4().hex}"
-        if first := dist.get_rank() == 0:
-            self.tidy()
-            self.record()
+    # All ranks call the rest together.
+
+    def start(self, ranks: Ranks, model: Backbone, train_set: Examples) -> None:
+        """The first rank sets the folder up. The others learn its name, and must see it too."""
+        args = self.args
+        marker, self.rivals = f".draft-{uuid.uuid4().hex}", []
+        if ranks.first:
+            self.set_up_folder(ranks.world_size)
+            self.rivals = checkpoint_format.validated(self.folder)
             (self.folder / marker).touch()
-        shared: list[Any] = [self.args.run_name, self.progress, marker]
+        shared: list[Any] = [args.run_name, self.to_json(), self.rivals, marker]
         dist.broadcast_object_list(shared)
-        self.args.run_name, self.progress, marker = shared
-        patience = time.time() + min(
-            65, 30 * self.args.timeout_minutes
-        )  # NFS remembers a missing name for a minute
-        while not (self.folder / marker).exists() and time.time() < patience:
+        args.run_name, progress, self.rivals, marker = shared
+        self.load_json(progress)
+        self.update_best()
+        self.check_machines(ranks, self.folder / marker)
+        self.last_saved = time.time()
+
+        console.setup(speaks=ranks.first, file=self.folder / "train.log")
+        log.info(f"Run {args.run_name}: {args.model or self.info['trained_from']} on {ranks}.")
+        log.info(f"Parameters that train: {trainable.summary(model.net, model.parts)}.")
+        steps = f"{self.total_steps:,} steps of {self.global_batch}"
+        log.info(f"Data: {train_set.describe()}, in {steps}.")
+        self.announce_settings()
+
+    def set_up_folder(self, world_size: int) -> None:
+        source = self.checkpoint.parent if self.checkpoint else self.folder
+        if source.resolve() != self.folder.resolve():  # a branch is a new run to wandb
+            self.tracker_id = Progress().tracker_id
+        last_row = self.step - 1 if self.validation_due else self.step
+        housekeeping.tidy(self.folder, source, self.step, last_row, self.args.overwrite)
+        changes = resuming.changed_flags(self.args, self.saved, self.global_batch)
+        housekeeping.record(self.folder, self.args, self.step, world_size, changes)
+        if self.args.use_lora:
+            self.base = housekeeping.keep_base(self.folder, self.base)
+
+    def check_machines(self, ranks: Ranks, marker: Path) -> None:
+        # NFS remembers for a minute that a name was missing.
+        patience = time.time() + min(65, 30 * self.args.timeout_minutes)
+        while not marker.exists() and time.time() < patience:
             time.sleep(0.5)
-        seen: list[Any] = [None] * self.world_size
-        dist.all_gather_object(seen, (self.folder / marker).exists())
-        if first:
-            (self.folder / marker).unlink()
-        identities: list[Any] = [None] * self.world_size
-        dist.all_gather_object(identities, self.identity)
-        if any(identity != self.identity for identity in identities):
-            raise UserError(
-                "the machines of this run have different weights or data; give all the same copy"
-            )
-        if not all(seen):
-            raise UserError(
-                f"rank {seen.index(False)} can't see {self.folder}; --output-dir must be on a shared disk"
-            )
+        reports: list[Any] = [None] * ranks.world_size
+        dist.all_gather_object(reports, (marker.exists(), self.identity))
+        if ranks.first:
+            marker.unlink()
+        for rank, (sees_folder, identity) in enumerate(reports):
+            if not sees_folder:
+                raise UserError(
+                    f"rank {rank} can't see {self.folder}; --output-dir must be on a shared disk"
+                )
+            if identity != reports[0][1]:
+                raise UserError(f"rank {rank} has other weights or data than rank 0")
 
-    def tidy(self) -> None:
-        """Make the folder agree with the checkpoint. What a person might want back is moved, never deleted."""
-        folder, step, stamp = (
-            self.folder,
-            self.progress.step,
-            f"{datetime.datetime.now():%Y%m%d-%H%M%S-%f}",
-        )
-        if self.args.overwrite and folder.exists():
-            log.info(
-                f"Moved the earlier run to {folder.rename(folder.with_name(f'{folder.name}.old-{stamp}'))}."
-            )
-        folder.mkdir(parents=True, exist_ok=True)
-        for draft in folder.glob(".draft-*"):
-            storage.discard(draft)
-        source = self.checkpoint.parent if self.checkpoint else folder
-        if source.resolve() != folder.resolve():  # a branch of another run
-            self.progress.tracker_id = Progress(0).tracker_id
-            with suppress(FileNotFoundError):
-                shutil.copytree(source / "predictions", folder / "predictions", dirs_exist_ok=True)
-        if later := [
-            path for path, progress in checkpoints.listed(folder) if progress["step"] > step
-        ]:
-            (aside := folder / f"superseded-{stamp}").mkdir()
-            shutil.copy(folder / "metrics.jsonl", aside)
-            for path in later:
-                path.rename(aside / path.name)
-            log.info(f"Moved the checkpoints after step {step} to {aside}.")
-        written = step - (self.progress.row is not None)
-        rows = [row for row in read_metrics(source) if row["step"] <= written]
-        storage.write_text(
-            folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows)
-        )
-
-    def changes(self) -> list[str]:
-        before = self.saved["settings"] | {
-            "global_batch_size": self.saved["progress"]["global_batch"]
-        }
-        now = flags.settings(self.args) | {"global_batch_size": self.progress.global_batch}
-        return [
-            change(key, before[key], now[key])
-            for key in now
-            if before.get(key, now[key]) != now[key]
-        ]
-
-    def record(self) -> None:
-        """The settings, the versions and the scripts. Never the environment, which holds tokens."""
-        storage.write_text(
-            self.folder / "config.yaml", yaml.safe_dump(flags.settings(self.args), sort_keys=False)
-        )
-        copy = (
-            self.folder
-            / "scripts"
-            / model_files.digest(list(scripts_folder.sources().values()))[:8]
-        )
-        if not copy.exists():
-            with storage.drafted(copy) as draft:
-                scripts_folder.copy(draft)
-        entry = {
-            "time": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
-            "step": self.progress.step,
-            "world_size": self.world_size,
-            "changes": self.changes() if self.saved else [],
-            "scripts": f"scripts/{copy.name}",
-            "versions": {
-                "python": platform.python_version(),
-                **{name: version(name) for name in LIBRARIES},
-            },
-        }
-        with (self.folder / "starts.jsonl").open("a") as file:
-            print(json.dumps(entry), file=file)
-
-    def announce(self) -> None:
+    def announce_settings(self) -> None:
         if self.args.config:
             now = flags.settings(self.args)
-            listed = ", ".join(
-                f"{key}={now[key]}" for key in parsing.read_config(self.args.config) if now.get(key)
-            )
-            log.info(
-                textwrap.fill(
-                    f"Settings: {listed}.", 120, subsequent_indent="  ", break_on_hyphens=False
-                )
-            )
-        if not self.saved:
+            keys = [key for key in parsing.read_config(self.args.config) if now.get(key)]
+            text = f"Settings: {', '.join(f'{key}={now[key]}' for key in keys)}."
+            log.info(textwrap.fill(text, 120, subsequent_indent="  ", break_on_hyphens=False))
+        if not self.checkpoint:
             return
-        log.info(f"Resuming {self.checkpoint} at step {self.progress.step}.")
-        if changes := self.changes():
+        log.info(f"Resuming {self.checkpoint} at step {self.step}.")
+        changes = resuming.changed_flags(self.args, self.saved, self.global_batch)
+        if changes:
             log.info(f"Changed: {'; '.join(changes)}.")
-        if (before := self.saved["total_steps"]) != self.total_steps:
-            log.info(
-                f"The schedule is recomputed for {self.total_steps} steps instead of {before}."
+        before = self.saved["total_steps"]
+        if before != self.total_steps:
+            log.info(f"The schedule is recomputed for {self.total_steps} steps instead of {before}.")
+
+    def restore(
+        self,
+        model: Backbone,
+        optimizer: torch.optim.Optimizer,
+        scheduler: LRScheduler,
+        scaler: torch.amp.GradScaler,
+        extra_state: dict[str, Tensor],
+    ) -> None:
+        """The model has its weights already. Without a checkpoint this does nothing."""
+        if not self.checkpoint:
+            return
+        before, now = self.saved.get("optimizer", "AdamW"), optimizer_state.kind(optimizer)
+        if before != now:
+            raise UserError(
+                f"can't resume {self.checkpoint}: the optimizer was {before} and is {now}. "
+                "Use another --run-name, or --overwrite"
             )
+        optimizer_state.restore(model, optimizer, extra_state, self.checkpoint)
+        if self.scaler:
+            scaler.load_state_dict(self.scaler)
+        # The schedule is replayed, not stored. So it follows a change of --lr or of --epochs.
+        with warnings.catch_warnings(action="ignore"):  # "called before optimizer.step()"
+            for _ in range(self.step):
+                scheduler.step()
 
-    def resume_command(self) -> str:
-        words = [word for word in self.args.argv if word != "--overwrite"]
-        if self.args.overwrite and self.args.config:
-            words.append("--no-overwrite")
-        if not any(word.partition("=")[0] == "--run-name" for word in words):
-            words += ["--run-name", self.args.run_name]
-        if os.environ.get(scripts_folder.LAUNCHED):
-            return "torchrun ... --no-python " * launch.under_torchrun() + shlex.join(
-                ["vlm-ddp", "train", *words]
-            )
-        return ("torchrun ... " if launch.under_torchrun() else "python ") + shlex.join(
-            [sys.argv[0], *words]
-        )
+    def record_validation(self, scores: dict[str, Scores], sets: dict[str, Examples]) -> None:
+        """The first set decides which checkpoint is the best."""
+        self.validated_step = self.step
+        self.scores, self.merit = {}, []
+        for name, result in scores.items():
+            self.scores |= {f"{name}_val_{key}": value for key, value in result.numbers().items()}
+        if not scores or self.step == 0:
+            return
+        name, result = next(iter(scores.items()))
+        self.merit = result.merit()
+        self.validation = f"{result.main()} on {sets[name].identity()}"
+        entry = {"step": self.step, "merit": self.merit, "validation": self.validation}
+        self.rivals.append((self.folder, entry))
+        self.update_best()
 
+    def update_best(self) -> None:
+        best = checkpoint_format.best_on(self.validation, self.rivals)
+        self.best_step = best[1]["step"] if best else 0
 
-def change(key: str, before: Any, now: Any) -> str:
-    before, now = ("not given" if value is None else value for value in (before, now))
-    return f"--{key.replace('_', '-')} was {before} and is {now}"
-
-
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """A kill may have cut off the last line."""
-    path = folder / "metrics.jsonl"
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    def save(
+        self,
+        model: Backbone,
+        optimizer: torch.optim.Optimizer,
+        scaler: torch.amp.GradScaler,
+        extra_state: dict[str, Tensor],
+    ) -> None:
+        if self.step == 0:
+            return
+        self.scaler = scaler.state_dict()
+        progress = self.to_json()
+        resumed_from = self.args.resume_from and str(Path(self.args.resume_from).resolve())
+        state = {
+            "progress": progress,
+            "settings": flags.settings(self.args),
+            "identity": self.identity,
+            "revisions": self.revisions,
+            "data_format": self.data_format,
+            "optimizer": optimizer_state.kind(optimizer),
+            "total_steps": self.total_steps,
+            "world_size": dist.get_world_size(),
+            "resumed_from": resumed_from or self.saved.get("resumed_from"),
+        }
+        whole_epoch = self.ends_epoch and not self.validation_due
+        folder = self.folder / (f"epoch_{self.epoch}" if whole_epoch else f"step_{self.step}")
+        with checkpoints.writing(folder, json.dumps(state, indent=1)) as draft:
+            if draft:
+                optimizer_state.save(model, optimizer, extra_state, draft)
+                checkpoints.save_model(model, self.base, self.info, self.step, draft)
+            if draft and dist.get_rank() == 0:
+                self.ledger.write(draft)
+                checkpoints.save_notes(self.processor, self.info, progress, draft)
+        if dist.get_rank() == 0:
+            checkpoints.prune(self.folder, self.args.keep_checkpoints, not self.args.use_lora)
+        self.last_saved = time.time()

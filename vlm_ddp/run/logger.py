@@ -1,163 +1,191 @@
-"""What a run tells its user: the bar, the rows of metrics, the report and the closing words."""
+"""What a run shows while it trains: the bar, and the rows of metrics.jsonl."""
 
 import json
 import logging
-import shlex
+import math
 import sys
-from argparse import Namespace
-from pathlib import Path
-from typing import Any
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 
-from vlm_ddp import flags
-from vlm_ddp.dataset import mixture, sources
-from vlm_ddp.dataset.index import Examples
-from vlm_ddp.parallel.stopping import Stop
-from vlm_ddp.run import checkpoints, folder, upload
-from vlm_ddp.run.trackers import Table, Trackers
-from vlm_ddp.scoring import report
-from vlm_ddp.util import console, scripts_folder, storage
+from torch import Tensor
+
+from vlm_ddp.inputs import MicroBatch
+from vlm_ddp.parallel import Ranks
+from vlm_ddp.run.folder import Run
+from vlm_ddp.run.non_finite import NotFinite
+from vlm_ddp.run.trackers import Trackers
+from vlm_ddp.scoring import Scores, report
+from vlm_ddp.util import console, storage
 from vlm_ddp.util.console import log
-from vlm_ddp.util.errors import EXIT_STOPPED, UserError
 
-SCORE_LINES = 10
+SCORE_LINES = 10  # about so many validations show on the terminal; train.log gets them all
 
 
-class Journal:
-    """Every rank has one, and only the first rank's writes."""
+@dataclass
+class Step:
+    """One step's numbers. They stay on the GPU until they are needed: reading them waits for it."""
 
-    def __init__(self, run: folder.Run, first: bool) -> None:
-        self.run, progress = run, run.progress
-        self.trackers = (
-            Trackers(run.args, run.folder, progress.tracker_id, run.world_size, progress.step)
-            if first
-            else None
-        )
+    step: int
+    epoch: int
+    starts_epoch: bool
+    indices: list[int]
+    token_count: int
+    sums: dict[str, Tensor]
+    numbers: Mapping[str, Tensor | float]
+
+
+class MetricsLogger:
+    """Every rank has one and makes every call. Only the first rank's writes."""
+
+    def __init__(
+        self, run: Run, ranks: Ranks, score_names: Sequence[str], overflows_expected: bool
+    ) -> None:
+        self.run = run
+        self.ranks = ranks
+        self.overflows_expected = overflows_expected  # under fp16's loss scaling
+        self.unread: list[Step] = []
+        self.unread_stats: Counter[str] = Counter()
+        self.trackers = None
+        if ranks.first:
+            self.trackers = Trackers(
+                run.args, run.folder, run.tracker_id, ranks.world_size, run.step, score_names
+            )
         self.bar = console.progress(
-            delay=0, total=run.total_steps, initial=progress.step, unit="step", disable=not first
+            delay=0, total=run.total_steps, initial=run.step, unit="step", disable=not ranks.first
         )
         self.lines_shown = 0
 
-    def validating(self, name: str) -> None:
-        self.bar.set_postfix_str(f"validating on {name}", refresh=sys.stderr.isatty())
+        # Rates are of training alone, in this process: validation and saving are not on the clock.
+        self.work: Counter[str] = Counter()
+        self.started = time.perf_counter()
+        self.paused_seconds = 0.0
+        self.data_wait_seconds = 0.0
+        self.at_last_row = (0, 0.0)  # examples, seconds
 
-    def show(self, scores: dict[str, Any]) -> None:
-        """However long the run, the terminal gets about a dozen of these lines. The log gets them all."""
-        step, total = self.run.progress.step, self.run.total_steps
-        shown = step >= total or self.lines_shown <= SCORE_LINES * step / total
-        if shown:
-            self.lines_shown = max(self.lines_shown, SCORE_LINES * step // total) + len(scores)
-        for name, own in scores.items():
-            log.log(
-                logging.INFO if shown else logging.DEBUG, f"step {step}, {name}: {own.describe()}"
-            )
+    def __enter__(self) -> "MetricsLogger":
+        return self
 
-    def write(self, row: dict[str, Any], scores: dict[str, Any]) -> None:
-        """`scores` has the `evaluate.Scores` of each validation set, if this step was validated."""
+    def __exit__(self, *_: object) -> None:
+        self.trained_seconds = self.seconds()
+        self.bar.close()
+        if self.trackers:
+            finished = self.run.step >= self.run.total_steps and not self.run.validation_due
+            self.trackers.close(patience=120 if finished else 10)  # a stopped run has little time
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self.started - self.paused_seconds
+
+    def timed(self, steps: Iterable[list[MicroBatch]]) -> Iterator[list[MicroBatch]]:
+        start = time.perf_counter()
+        for batches in steps:
+            self.data_wait_seconds += time.perf_counter() - start
+            yield batches
+            start = time.perf_counter()
+
+    @contextmanager
+    def paused(self, status: str = "") -> Iterator[None]:
+        """For validating and saving. It first raises if a step so far was not finite."""
+        self.read()
+        if status:
+            self.bar.set_postfix_str(status, refresh=sys.stderr.isatty())
+        start = time.perf_counter()
+        yield
+        self.paused_seconds += time.perf_counter() - start
+
+    def is_finite(self, sums: dict[str, Tensor], grad_norm: Tensor | float) -> bool:
+        """This waits for the GPU."""
+        return math.isfinite(sums["loss"]) and (math.isfinite(grad_norm) or self.overflows_expected)
+
+    def add(
+        self,
+        batches: list[MicroBatch],
+        sums: dict[str, Tensor],
+        token_count: int,
+        numbers: Mapping[str, Tensor | float],
+    ) -> None:
+        """Each of `sums` is logged as train_NAME, divided by the count. `numbers` go as they are."""
+        run = self.run
+        indices = [index for batch in batches for index in batch.indices]
+        step = Step(run.step + 1, run.epoch, run.offset == 0, indices, token_count, sums, numbers)
+        self.unread.append(step)
+        for batch in batches:
+            self.unread_stats.update(batch.stats)
+        self.bar.update()
+
+    def read(self) -> None:
+        """Bring the run's counts and its latest training metrics up to date."""
+        if not self.unread:
+            return
+        run, copies = self.run, self.ranks.tensor_parallel  # so many ranks have the same tokens
+        for step in self.unread:
+            if not self.is_finite(step.sums, step.numbers["grad_norm"]):
+                raise NotFinite(step.step, step.epoch, step.indices)
+            if step.starts_epoch:
+                run.epoch_loss, run.epoch_tokens = 0.0, 0
+            run.epoch_loss += step.sums["loss"].item() / copies
+            run.epoch_tokens += step.token_count // copies
+        for stats in self.ranks.gather(self.unread_stats):
+            run.stats.update(stats)
+            self.work.update(stats)
+        self.work["steps"] += len(self.unread)
+
+        last = self.unread[-1]
+        count = max(last.token_count, 1)
+        row = {f"train_{name}": value.item() / count for name, value in last.sums.items()}
+        for name, number in last.numbers.items():
+            row[name] = number.item() if isinstance(number, Tensor) else number
+        row["epoch"] = run.epoch + run.offset / run.epoch_size
+        if run.ends_epoch:
+            row["epoch"] = run.epoch
+            row["epoch_train_loss"] = run.epoch_loss / max(run.epoch_tokens, 1)
+        examples, seconds = self.at_last_row
+        row["samples_per_second"] = (self.work["examples"] - examples) / (self.seconds() - seconds)
+        run.row = row
+        self.unread, self.unread_stats = [], Counter()
+
+    def write(self, scores: dict[str, Scores] | None = None) -> None:
+        """A row for this step, with the scores of each validation set if it was validated."""
+        self.read()
+        run = self.run
+        row = {"step": run.step} | run.row
+        predictions = {}
         if scores:
+            row |= run.scores
+            predictions = {name: s.predictions for name, s in scores.items() if s.predictions}
             self.show(scores)
         if self.trackers:
-            predictions = {name: own.predictions for name, own in scores.items() if own.predictions}
             self.trackers.write(row, predictions)
-            report.keep_predictions(self.run.folder, row["step"], predictions)
-        latest = f"epoch {row['epoch']:.2f}, loss {row['train_loss']:.3f}" if row["step"] else ""
+            report.keep_predictions(run.folder, run.step, predictions)
+        self.at_last_row = (self.work["examples"], self.seconds())
+        latest = f"epoch {row['epoch']:.2f}, loss {row['train_loss']:.3f}" if run.step else ""
         self.bar.set_postfix_str(latest, refresh=sys.stderr.isatty())
 
-    def close(self) -> None:
-        self.bar.close()
-        if self.trackers:  # a run that has been told to stop has little time
-            self.trackers.close(patience=120 if self.run.finished else 10)
+    def show(self, scores: dict[str, Scores]) -> None:
+        step, total = self.run.step, self.run.total_steps
+        level = logging.DEBUG
+        if step >= total or self.lines_shown <= SCORE_LINES * step / total:
+            level = logging.INFO
+            self.lines_shown = max(self.lines_shown, SCORE_LINES * step // total) + len(scores)
+        for name, result in scores.items():
+            log.log(level, f"step {step}, {name}: {result.describe()}")
 
-
-def report_benchmark(folder: Path, figures_by_rank: list[dict[str, float]]) -> None:
-    figures = {name: max(own[name] for own in figures_by_rank) for name in figures_by_rank[0]}
-    storage.write_text(folder / "benchmark.json", json.dumps(figures, indent=1))
-    log.info(
-        ", ".join(
-            f"{name.replace('_', ' ')} {round(value, 2):,}" for name, value in figures.items()
-        )
-    )
-
-
-def conclude(
-    run: folder.Run,
-    train_set: Examples,
-    val_sets: dict[str, Examples],
-    stop: Stop | None,
-    try_out: tuple[str, ...],
-) -> int:
-    """Write the report, say what became of the run and what to do next, and return the exit status."""
-    progress, rows = run.progress, folder.read_metrics(run.folder)
-    report.write_for_run(run.folder, rows, val_sets)
-    if progress.skipped or progress.shortened:
-        log.info(
-            f"In training, {progress.skipped:,} bad rows were skipped and {progress.shortened:,} examples "
-            "shortened by the length limit."
-        )
-    if stop:
-        saved = " and saved" if progress.step else ""
-        log.info(f"Stopped at step {progress.step}{saved}. To resume:\n  {run.resume_command()}")
-        if stop.bad_rows:
-            raise UserError(f"{stop.bad_rows[0]}. Fix it, or resume with --skip-bad-rows")
-        return EXIT_STOPPED
-    best = checkpoints.best(run.folder) or run.checkpoint
-    assert best
-    if rows:
-        sum_up(run, rows, train_set, list(val_sets), best)
-    which = "best model" if checkpoints.rivals(run.folder) else "model"
-    log.info(
-        f"Finished. The {which} is in {best}, and the report in {run.folder / 'report.html'}. Next:"
-    )
-    words = ["--model", str(best), *(held_out(run.args) or try_out)]
-    log.info(f"  {scripts_folder.command('evaluate')} {shlex.join(words)}")
-    if run.args.push_to_hub:
-        upload.push(best, run.args.push_to_hub)
-    return 0
-
-
-def sum_up(
-    run: folder.Run, rows: Table, train_set: Examples, val_names: list[str], best: Path
-) -> None:
-    progress, first, last = (
-        run.progress,
-        rows[0],
-        checkpoints.read_state(best)["progress"]["scores"],
-    )
-    final = rows[-1] | {"best_checkpoint": best.name}
-    final |= {
-        "real_token_share": progress.real_positions / progress.positions
-        if progress.positions
-        else None
-    }
-    if len(train_set.streams) > 1 and (seen := sum(progress.by_stream)):
-        pairs = list(zip(train_set.streams, progress.by_stream, strict=True))
-        final["sources"] = [
-            {"dataset": name, "examples": count, "share": count / seen} for name, count in pairs
-        ]
-        log.info(
-            f"Trained on {', '.join(f'{count / seen:.1%} {Path(name).name}' for name, count in pairs)}."
-        )
-    storage.write_text(run.folder / "final_metrics.json", json.dumps(final, indent=1))
-    for name in val_names:
-        # A task's main score is its first; with no score, it is the loss.
-        keys = [
-            key
-            for key in last
-            if key in first and key.startswith(f"{name}_val_") and key != f"{name}_val_count"
-        ]
-        for key in sorted(keys, key=lambda key: key.endswith("loss"))[:1]:
-            if first[key] is not None and last[key] is not None:
-                title = report.title(key.removeprefix(f"{name}_val_"))
-                log.info(
-                    f"{title[0].upper()}{title[1:]} on {name}: {first[key]:.3f} before, {last[key]:.3f} after."
-                )
-
-
-def held_out(args: Namespace) -> list[str]:
-    """The flags that name this run's validation rows, if it has such rows of its own."""
-    if args.val_dataset or not args.validation or mixture.is_mixture(args.dataset):
-        return []
-    parser, settings = flags.evaluate_parser(), flags.settings(args)
-    reading = [
-        word for name in sorted(sources.FLAGS) for word in parser.words(name, settings[name], set())
-    ]
-    return ["--dataset", args.dataset, "--split", "validation", *reading]
+    def write_benchmark(self, memory: dict[str, float]) -> None:
+        """`--benchmark`. Each figure is the largest of any rank."""
+        seconds = self.trained_seconds
+        figures = {
+            "steps": self.work["steps"],
+            "seconds": seconds,
+            "questions_per_second": self.work["examples"] / seconds,
+            "tokens_per_second": self.work["tokens"] / seconds,
+            "data_wait_seconds": self.data_wait_seconds,
+            **memory,
+        }
+        by_rank = self.ranks.gather(figures)
+        largest = {name: max(of_rank[name] for of_rank in by_rank) for name in figures}
+        if self.ranks.first:
+            storage.write_text(self.run.folder / "benchmark.json", json.dumps(largest, indent=1))
+        words = [f"{name.replace('_', ' ')} {round(value, 2):,}" for name, value in largest.items()]
+        log.info(", ".join(words))

@@ -1,54 +1,99 @@
 """Find the rows behind a loss or a gradient that is not finite."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
-from vlm_ddp.inputs import check
-from vlm_ddp.inputs.micro_batch import Request
-from vlm_ddp.parallel import sharding
-from vlm_ddp.parallel.ranks import Ranks
+from vlm_ddp.dataset import Examples
+from vlm_ddp.inputs import MicroBatch, check
+from vlm_ddp.nets import Backbone
+from vlm_ddp.parallel import Ranks, sharding
+from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import RunFailed
+
+Loss = Callable[[Any, MicroBatch], dict[str, Tensor]]
+UNHARMED = "No weight or checkpoint took it in."
+
+
+class Collator(Protocol):
+    examples: Examples
+
+    def __getitem__(self, step: tuple[int, list[int]]) -> list[MicroBatch]: ...
+
+    def with_dummies(self, batches: list[MicroBatch], count: int) -> list[MicroBatch]: ...
 
 
 class NotFinite(Exception):
-    """Raised on all ranks at once, each with what it was asked to load for that step."""
+    """Raised on all ranks at once, each with its own examples of that step."""
 
-    def __init__(self, step: int, request: Request) -> None:
-        self.step, self.request = step, request
+    def __init__(self, step: int, epoch: int, indices: list[int]) -> None:
+        self.step = step
+        self.epoch = epoch
+        self.indices = indices
+
+
+@contextmanager
+def naming_rows(model: Backbone, loss: Loss, collator: Collator, ranks: Ranks) -> Iterator[None]:
+    """End a run whose loss was not finite with a message that names the rows."""
+    try:
+        yield
+    except NotFinite as error:
+        what = f"step {error.step}"
+        bad = culprits(what, error.epoch, error.indices, model, loss, collator, ranks)
+        rows = "; ".join(collator.examples.where(index) for index in bad)
+        raise RunFailed(
+            f"the loss or gradient of {what} is not finite, for {rows}. {UNHARMED} Resume with "
+            "--skip-bad-rows to get past such rows, or with --precision bf16 or fp32"
+        ) from None
+
+
+def without_culprits(
+    batches: list[MicroBatch], model: Backbone, loss: Loss, collator: Collator, ranks: Ranks
+) -> list[MicroBatch]:
+    """The same step again, without the rows that spoilt it."""
+    epoch = batches[0].epoch
+    indices = [index for batch in batches for index in batch.indices]
+    bad = culprits("a step", epoch, indices, model, loss, collator, ranks)
+    rows = "; ".join(collator.examples.where(index) for index in bad)
+    log.info(f"Skipping {rows}: the loss or its gradient is not finite.")
+    good = [index for index in indices if index not in bad]
+    again = collator[epoch, good]
+    again[0].stats["skipped"] += batches[0].stats["skipped"] + len(indices) - len(good)
+    return collator.with_dummies(again, len(batches)) if ranks.sharded else again
 
 
 def culprits(
-    error: NotFinite, model: Any, loss: Callable[..., torch.Tensor], collator: Any, ranks: Ranks
+    what: str,
+    epoch: int,
+    indices: list[int],
+    model: Backbone,
+    loss: Loss,
+    collator: Collator,
+    ranks: Ranks,
 ) -> list[int]:
     """Run the step's examples one at a time. All ranks run all, as a sharded model needs."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    examples = [n for numbers in ranks.gather(error.request.numbers.tolist()) for n in numbers]
+    everyones = [index for of_rank in ranks.gather(indices) for index in of_rank]
     found = []
-    for number in examples:
-        for batch in collator[error.request.only([number])].batches:
-            with torch.set_grad_enabled(not ranks.sharded), ranks.autocast():
-                values = [model(batch.to(ranks.device), loss)]
-            if not ranks.sharded:  # FSDP has no backward pass that leaves `.grad` alone
-                values += torch.autograd.grad(values[0], trained, allow_unused=True)
-            if ranks.any(not all(value.isfinite().all() for value in values if value is not None)):
-                found.append(number)
+    for index in everyones:
+        (batch,) = collator[epoch, [index]]
+        with torch.set_grad_enabled(not ranks.sharded), ranks.autocast():
+            values = [model(batch.to(ranks.device), loss)["loss"]]
+        if not ranks.sharded:  # FSDP has no backward pass that leaves `.grad` alone
+            values += torch.autograd.grad(values[0], trained, allow_unused=True)
+        finite = all(value.isfinite().all() for value in values if value is not None)
+        if ranks.any(not finite):
+            found.append(index)
     sharding.release(model)
 
-    if not found or len(found) == len(examples) > 1:
-        rows = dict.fromkeys(collator.examples.where(number) for number in examples)
+    if not found or len(found) == len(everyones) > 1:
+        rows = list(dict.fromkeys(collator.examples.where(index) for index in everyones))
         raise RunFailed(
-            f"the loss or gradient norm of step {error.step} is not finite, and no single row is "
-            "the cause. No weight or checkpoint took it in. Resume with a lower --lr, or with "
-            f"--precision bf16 or fp32. The step had {'; '.join(list(rows)[: check.LISTED])}"
+            f"the loss or gradient norm of {what} is not finite, and no single row is the cause. "
+            f"{UNHARMED} Resume with a lower --lr, or with --precision bf16 or fp32. The step had "
+            f"{'; '.join(rows[: check.LISTED])}"
         )
     return found
-
-
-def refuse(error: NotFinite, rows: list[str]) -> RunFailed:
-    return RunFailed(
-        f"the loss or gradient of step {error.step} is not finite, for {'; '.join(rows)}. No weight "
-        "or checkpoint took it in. Resume with --skip-bad-rows to get past such rows, or with "
-        "--precision bf16 or fp32"
-    )

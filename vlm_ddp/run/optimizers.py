@@ -1,99 +1,96 @@
-"""The optimizer's parameter groups, the schedule's shape, and clipping."""
+"""Parameter groups, ZeRO, and clipping, for any optimizer and any layout of ranks."""
 
-import math
+import inspect
 from argparse import Namespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from vlm_ddp.parallel import layers, sharding
+from vlm_ddp.nets import Backbone
+from vlm_ddp.parallel import machine, sharding
 
-EPSILON = 1e-6  # that of the `transformers.AdamW` behind Florence-2's published fine-tuning
 
-
-def parameter_groups(model: Any, args: Namespace) -> list[dict[str, Any]]:
-    """By rate and by decay; and by mesh, since one fused call can't mix tensors that are sharded differently."""
+def parameter_groups(model: Backbone, args: Namespace) -> list[dict[str, Any]]:
+    """A group at --lr comes first if there is one. Its learning rate is the one that is logged."""
     rates = {"language": args.lr, "projector": args.projector_lr, "vision": args.vision_lr}
     groups: dict[Any, dict[str, Any]] = {}
     for name, parameter in model.net.named_parameters():
-        if parameter.requires_grad:
-            rate = rates[model.parts.of(name)]
-            options = {
-                "lr": args.lr if rate is None else rate,
-                "weight_decay": args.weight_decay * (parameter.ndim > 1),
-            }
-            key = (*options.values(), getattr(parameter, "device_mesh", None))
-            groups.setdefault(key, {"params": [], **options})["params"].append(parameter)
-    return list(groups.values())
+        if not parameter.requires_grad:
+            continue
+        lr = rates[model.parts.of(name)]
+        if lr is None:
+            lr = args.lr
+        weight_decay = args.weight_decay if parameter.ndim > 1 else 0.0  # not of norms and biases
+        mesh = getattr(parameter, "device_mesh", None)  # one fused call can't mix meshes
+        empty = {"params": [], "lr": lr, "weight_decay": weight_decay}
+        groups.setdefault((lr, weight_decay, mesh), empty)["params"].append(parameter)
+    return sorted(groups.values(), key=lambda group: group["lr"] != args.lr)
 
 
-def zero_optimizer(groups: list[dict[str, Any]], options: dict[str, Any]) -> torch.optim.Optimizer:
-    """AdamW with each tensor's state on one rank only, which updates the tensor and sends it to the others."""
+def shard_state(optimizer: Optimizer) -> Optimizer:
+    """ZeRO: one rank holds each tensor's state, updates the tensor and sends it to the others."""
     from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
 
-    return ZeroRedundancyOptimizer(groups, torch.optim.AdamW, **options)
+    accepted = inspect.signature(type(optimizer)).parameters
+    options = {name: value for name, value in optimizer.defaults.items() if name in accepted}
+    return ZeroRedundancyOptimizer(optimizer.param_groups, type(optimizer), **options)
 
 
-def lr_factor(step: int, total_steps: int, args: Namespace) -> float:
-    """The share of the peak rate for the update that follows `step` finished ones."""
-    warmup = math.ceil(args.warmup_ratio * total_steps)
-    if step < warmup:
-        return (step + 1) / warmup
-    done = min(1.0, (step - warmup) / max(1, total_steps - warmup))
-    shape = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}[
-        args.schedule
-    ]
-    floor = args.min_lr / args.lr if args.lr else 0.0
-    return floor + (1 - floor) * shape
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float) -> Tensor:
-    """Returns the norm before clipping. Unlike `clip_grad_norm_`, this takes tensors on different meshes."""
-    gradients = [
-        parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None
-    ]
-    norm = sharding.norm(gradients)
-    if max_norm:
-        torch._foreach_mul_(
-            [sharding.local(gradient) for gradient in gradients],
-            (max_norm / (norm + 1e-6)).clamp(max=1),
-        )
-    return norm
-
-
-def skip_unless_finite(optimizer: torch.optim.Optimizer, value: Tensor) -> None:
-    """Fused AdamW reads `found_inf` on the device and then leaves everything as it is, so nothing waits here."""
-    local_optimizer(optimizer).found_inf = (~value.isfinite()).float()
-
-
-def local_optimizer(optimizer: torch.optim.Optimizer) -> Any:
+def local_optimizer(optimizer: Optimizer) -> Optimizer:
     """Under ZeRO, the one that holds this rank's part of the state."""
     return getattr(optimizer, "optim", optimizer)
 
 
-def gradient_statistics(optimizer: torch.optim.Optimizer) -> dict[str, float]:
-    parameters = parameters_of(optimizer)
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def gradients_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
+
+
+def clip_gradients(optimizer: Optimizer, max_norm: float) -> Tensor:
+    """`clip_grad_norm_`, also for tensors on different meshes. Returns the norm before clipping."""
+    gradients = gradients_of(optimizer)
+    norm = sharding.norm(gradients)
+    if max_norm:
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+        torch._foreach_mul_([sharding.local(gradient) for gradient in gradients], factor)
+    return norm
+
+
+def may_step(optimizer: Optimizer, finite: Tensor) -> bool:
+    """Keep an update that is not `finite` from the weights.
+
+    A fused optimizer reads `found_inf` on the GPU and then does nothing, so we needn't wait to see.
+    """
+    local = local_optimizer(optimizer)
+    if local.defaults.get("fused"):
+        local.found_inf = (~finite).float()  # type: ignore[attr-defined]
+        return True
+    return bool(finite)
+
+
+def gradient_statistics(optimizer: Optimizer) -> dict[str, Tensor]:
+    gradients = gradients_of(optimizer)
     zeros = [(sharding.local(gradient) == 0).sum(dtype=torch.float64) for gradient in gradients]
-    norm = sharding.norm([parameter.detach() for parameter in parameters])
-    return {"param_norm": norm.item(), "zero_grads": round(sharding.total(gradients, zeros).item())}
-
-
-def gigabytes_held(
-    model: torch.nn.Module, optimizer: torch.optim.Optimizer, device: torch.device
-) -> dict[str, float]:
-    """By this rank."""
-    state = [
-        tensor for entry in local_optimizer(optimizer).state.values() for tensor in entry.values()
-    ]
-    held = {"weights_gb": list(model.parameters()), "optimizer_gb": state}
-    sizes = {
-        name: sum(sharding.local(tensor).nbytes for tensor in tensors) / 1e9
-        for name, tensors in held.items()
+    return {
+        "param_norm": sharding.norm([weight.detach() for weight in parameters_of(optimizer)]),
+        "zero_grads": sharding.total(gradients, zeros).round().long(),
     }
-    return sizes | {"peak_memory_gb": layers.peak_bytes(device) / 1e9}
+
+
+def gigabytes_held(model: Backbone, optimizer: Optimizer) -> dict[str, float]:
+    """By this rank."""
+
+    def gigabytes(tensors: list[Any]) -> float:
+        return sum(sharding.local(t).nbytes for t in tensors if isinstance(t, Tensor)) / 1e9
+
+    state = [value for entry in local_optimizer(optimizer).state.values() for value in entry.values()]
+    return {
+        "weights_gb": gigabytes(list(model.parameters())),
+        "optimizer_gb": gigabytes(state),
+        "peak_memory_gb": machine.peak_bytes(model.device) / 1e9,
+    }

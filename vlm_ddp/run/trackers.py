@@ -1,4 +1,4 @@
-"""Where metrics go: `metrics.jsonl` always, and wandb or TensorBoard, which can't stop or slow the training."""
+"""Where metrics go: metrics.jsonl, and wandb or TensorBoard, which can't stop the training."""
 
 import json
 import math
@@ -6,28 +6,28 @@ import os
 import queue
 import threading
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vlm_ddp import flags
+from vlm_ddp.scoring import Line
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import first_line
 
-Table = list[dict[str, Any]]
 
 
 class Wandb:
-    def __init__(self, args: Namespace, folder: Path, run_id: str, world_size: int) -> None:
+    def __init__(self, args: Namespace, folder: Path, run_id: str, world_size: int, score_names: Sequence[str]) -> None:
         import wandb
 
+        self.columns = ["question", "answers", "prediction", *score_names]
         mode = os.environ.get("WANDB_MODE")
         if mode in (None, "", "online") and not has_wandb_key():
             mode = "offline"
-            log.info(
-                f"wandb has no key, so it logs offline; `wandb sync` uploads {folder / 'wandb'} later."
-            )
+            place = folder / "wandb"
+            log.info(f"wandb has no key, so it logs offline; `wandb sync` uploads {place} later.")
         self.wandb = wandb
         self.options: dict[str, Any] = {
             "project": os.environ.get("WANDB_PROJECT") or "DocVQA-instruct",
@@ -46,15 +46,13 @@ class Wandb:
 
     def open(self) -> None:
         self.run = self.wandb.init(**self.options)
-        self.run.define_metric(
-            "*", step_metric="step"
-        )  # wandb's own counter would drop a resumed run's early rows
+        # wandb's own counter would drop a resumed run's early rows.
+        self.run.define_metric("*", step_metric="step")
 
-    def write(self, row: dict[str, Any], tables: dict[str, Table]) -> None:
-        columns = ["question", "answers", "prediction", "anls"]
+    def write(self, row: dict[str, Any], tables: dict[str, list[Line]]) -> None:
         for name, table in tables.items():
-            cells = [[str(line.get(column)) for column in columns] for line in table]
-            row = row | {f"{name}_predictions": self.wandb.Table(columns=[*columns], data=cells)}
+            cells = [[str(line.get(column)) for column in self.columns] for line in table]
+            row = row | {f"{name}_predictions": self.wandb.Table(columns=self.columns, data=cells)}
         self.run.log(row)
 
     def close(self) -> None:
@@ -82,7 +80,7 @@ class TensorBoard:
     def open(self) -> None:
         self.writer.flush()
 
-    def write(self, row: dict[str, Any], tables: dict[str, Table]) -> None:
+    def write(self, row: dict[str, Any], tables: dict[str, list[Line]]) -> None:
         for name, value in row.items():
             if name != "step" and value is not None:
                 self.writer.add_scalar(name, value, row["step"])
@@ -98,9 +96,8 @@ class Background:
         self.name, self.calls = name, queue.SimpleQueue[tuple[Any, ...]]()
         self.thread = threading.Thread(target=self.serve, daemon=True)
         try:
-            self.tracker = (
-                make()
-            )  # imports stay on the main thread: loader workers are forked from it
+            # Imports stay on the main thread, since loader workers are forked from it.
+            self.tracker = make()
             self.thread.start()
         except Exception as error:
             self.give_up(error)
@@ -115,36 +112,35 @@ class Background:
             self.give_up(error)
 
     def give_up(self, error: Exception) -> None:
-        log.info(
-            f"{self.name} failed ({first_line(error)}). Training goes on, and metrics.jsonl has every row."
-        )
+        cause = first_line(error)
+        log.info(f"{self.name} failed ({cause}). Training goes on, and metrics.jsonl has every row.")
 
 
 class Trackers:
     """Used by the first rank only."""
 
     def __init__(
-        self, args: Namespace, folder: Path, run_id: str, world_size: int, first_step: int
+        self, args: Namespace, folder: Path, run_id: str, world_size: int, first_step: int, score_names: Sequence[str]
     ) -> None:
-        self.file, self.sends_text = folder / "metrics.jsonl", args.log_predictions
+        self.file = folder / "metrics.jsonl"
+        self.sends_text = args.log_predictions
         makers: dict[str, Callable[[], Any]] = {
-            "wandb": partial(Wandb, args, folder, run_id, world_size),
+            "wandb": partial(Wandb, args, folder, run_id, world_size, score_names),
             "tensorboard": partial(TensorBoard, folder, first_step),
         }
         self.others = [
             Background(name, make) for name, make in makers.items() if name in args.report_to
         ]
 
-    def write(self, row: dict[str, Any], tables: dict[str, Table]) -> None:
+    def write(self, row: dict[str, Any], tables: dict[str, list[Line]]) -> None:
         row = {
             key: None if isinstance(value, float) and not math.isfinite(value) else value
             for key, value in row.items()
         }
         with self.file.open("a") as file:
             print(json.dumps(row), file=file, flush=True)
-            os.fsync(
-                file.fileno()
-            )  # a checkpoint may follow, and a resume trusts the rows before it
+            # A checkpoint may follow, and a resume trusts the rows before it.
+            os.fsync(file.fileno())
         for other in self.others:
             if other.thread.is_alive():
                 other.calls.put((row, tables if self.sends_text else {}))

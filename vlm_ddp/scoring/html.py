@@ -1,4 +1,4 @@
-"""Self-contained HTML pages. Templates escape every value, and the pages may run no script and fetch nothing."""
+"""Self-contained HTML pages. Every value is escaped, and they run no script and fetch nothing."""
 
 import base64
 import io
@@ -10,6 +10,8 @@ from PIL import Image
 
 from vlm_ddp.util import storage
 
+EDGE = 768  # of an embedded image, in pixels
+
 
 def write(path: Path, template: str, **values: Any) -> None:
     templates = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
@@ -19,7 +21,8 @@ def write(path: Path, template: str, **values: Any) -> None:
     storage.write_text(path, environment.get_template(template).render(**values))
 
 
-def embedded(image: Image.Image, edge: int = 768) -> str:
-    image.thumbnail((edge, edge), Image.Resampling.BILINEAR, reducing_gap=1)
-    image.save(buffer := io.BytesIO(), "JPEG", quality=70)
+def embedded(image: Image.Image) -> str:
+    image.thumbnail((EDGE, EDGE), Image.Resampling.BILINEAR, reducing_gap=1)
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=70)
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -17,10 +17,10 @@ class Interrupted(Exception):
 
 
 @contextmanager
-def between_layers(parts: list[nn.Module], ranks: Ranks) -> Iterator[None]:
-    """Within this, a layer of these `parts` raises `Interrupted` once a stop has been asked for.
+def on_stop(parts: list[nn.Module], ranks: Ranks) -> Iterator[None]:
+    """Leave the block at the next layer of these `parts`, once a stop has been asked for.
 
-    Sharded layers run on all ranks together, so the ranks decide together, before the first of them.
+    Sharded layers run on all ranks together, so the ranks decide together, before the first one.
     """
 
     @torch.compiler.disable
@@ -44,6 +44,8 @@ def between_layers(parts: list[nn.Module], ranks: Ranks) -> Iterator[None]:
             hooks += [layer.register_forward_pre_hook(alone) for layer in found]
     try:
         yield
+    except Interrupted:
+        pass
     finally:
         for hook in hooks:
             hook.remove()

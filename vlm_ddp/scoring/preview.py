@@ -1,6 +1,7 @@
-"""`--preview`: the counts and lengths of a dataset, and a page that shows what the model would see."""
+"""`--preview`: a dataset's counts and lengths, and a page that shows what the model would see."""
 
 import itertools
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,28 +10,62 @@ import torch
 from PIL import Image
 from tokenizers.decoders import DecodeStream
 
-from vlm_ddp.dataset import splits
-from vlm_ddp.dataset.index import Examples
-from vlm_ddp.inputs.prompts import ImageInput, PromptEncoder, Tokens
+from vlm_ddp.dataset import Example, Examples, splits
+from vlm_ddp.inputs import ImageInput, PromptEncoder, micro_batch
+from vlm_ddp.inputs.prompts import Tokens
 from vlm_ddp.scoring import html
 from vlm_ddp.util import console
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import BadRow
 
-MEASURED_IMAGES, SHOWN_IMAGES = 200, 8
+MEASURED_IMAGES = 200
+SHOWN_IMAGES = 8
+
+
+@dataclass
+class Group:
+    """The examples about one image, encoded."""
+
+    first: Example
+    sequences: list[tuple[str, Tokens]]  # each with its file and row
+    shortened: list[str]
 
 
 def write(
     path: Path, train_set: Examples, val_sets: dict[str, Examples], encoder: PromptEncoder
 ) -> None:
-    sets = {"training": train_set} | {
-        f"validation on {name}": examples for name, examples in val_sets.items()
-    }
-    sections = [section(name, examples, encoder) for name, examples in sets.items()]
+    sections = [section("training", train_set, encoder)]
+    for name, examples in val_sets.items():
+        sections.append(section(f"validation on {name}", examples, encoder))
     for part in sections:
         log.info("\n  ".join([f"{part['name']}:", *part["facts"]]))
     html.write(path, "preview.html", title="What the model sees", sets=sections)
     log.info(f"Examples are in {path}.")
+
+
+def measure(examples: Examples, encoder: PromptEncoder) -> list[Group]:
+    sample = examples.select(splits.drawn_order(examples))
+    by_image = itertools.groupby(range(len(sample)), key=lambda index: sample.groups[index])
+    groups = []
+    for _, indices in console.progress(itertools.islice(by_image, MEASURED_IMAGES), unit="image"):
+        try:
+            groups.append(encode([sample.example(index) for index in indices], encoder))
+        except BadRow:  # the check has listed it
+            continue
+    return groups
+
+
+def encode(examples: list[Example], encoder: PromptEncoder) -> Group:
+    images = [encoder.open(media) for media in examples[0].images]
+    for image in images:
+        image.pixels = None  # hundreds of them would take gigabytes
+    group = Group(examples[0], [], [])
+    for example in examples:
+        encoded = micro_batch.encode(encoder, 0, example, images, loss=True, generate=0)
+        group.sequences += [(example.where, sequence) for sequence in encoded.sequences]
+        if encoded.shortened:
+            group.shortened.append(example.where)
+    return group
 
 
 def spread(values: Any) -> str:
@@ -39,92 +74,56 @@ def spread(values: Any) -> str:
 
 
 def section(name: str, examples: Examples, encoder: PromptEncoder) -> dict[str, Any]:
-    sample = examples.select(splits.drawn_order(examples))
-    groups = itertools.groupby(range(len(sample)), key=lambda number: sample.groups[number])
-    measured: list[tuple[int, list[tuple[str, Tokens]]]] = []
-    cut = []
-    for _, members in console.progress(
-        itertools.islice(groups, MEASURED_IMAGES), desc="Measuring", unit="image"
-    ):
-        numbers = list(members)
-        try:
-            own = [encoder.open(picture) for picture in sample.example(numbers[0]).images]
-            own = [ImageInput("", page.tokens, page.grid) for page in own]
-            pairs = []
-            for number in numbers:
-                example = sample.example(number)
-                encoded = encoder.encode(example, own)
-                pairs += [(example.where, sequence) for sequence in encoded]
-                if sum(len(sequence.answer_ends) for sequence in encoded) < example.trained_turns:
-                    cut.append(example.where)
-            measured.append((numbers[0], pairs))
-        except BadRow:  # the check has listed it
-            continue
-    sequences = [pair for _, pairs in measured for pair in pairs]
+    groups = measure(examples, encoder)
+    sequences = [sequence for group in groups for _, sequence in group.sequences]
+    shortened = [where for group in groups for where in group.shortened]
+    image_tokens = [sum(len(image.tokens) for image in sequence.images) for sequence in sequences]
     facts = [
         examples.describe(),
         f"questions per image: {spread(np.unique(examples.groups, return_counts=True)[1])}",
-        f"tokens in {len(sequences):,} of them: {spread([len(s.ids) for _, s in sequences])}",
+        f"tokens in {len(sequences):,} of them: {spread([len(s.ids) for s in sequences])}",
         f"the length limit: {encoder.max_length:,}",
-        f"image tokens: {spread([sum(len(page.tokens) for page in s.pages) for _, s in sequences])}",
-        f"answer tokens: {spread([s.trains.sum() for _, s in sequences])}",
-        f"examples that would be shortened by whole turns: {len(cut):,}"
-        + (f", such as {cut[0]}" if cut else ""),
+        f"image tokens: {spread(image_tokens)}",
+        f"answer tokens: {spread([s.trains.sum() for s in sequences])}",
+        f"examples that would be shortened by whole turns: {len(shortened):,}",
     ]
-    shown = sorted(measured, key=lambda pair: not any(sequence.cut for _, sequence in pair[1]))[
-        :SHOWN_IMAGES
-    ]
-    images = [
-        (
-            [
-                html.embedded(tile)
-                for p in sample.example(first).images
-                for tile in tiles(encoder.open(p), encoder)
-            ],
-            [
-                (Path(where).name, sequence.cut, pieces(sequence, encoder))
-                for where, sequence in pairs[:8]
-            ],
-        )
-        for first, pairs in shown
-    ]
-    return {"name": name, "facts": facts, "images": images}
+    if shortened:
+        facts[-1] += f", such as {shortened[0]}"
+
+    shown = []
+    for group in sorted(groups, key=lambda group: not group.shortened)[:SHOWN_IMAGES]:
+        pictures = []
+        for media in group.first.images:
+            pictures += map(html.embedded, tiles(encoder.open(media), encoder))
+        texts = [(Path(where).name, s.cut, runs(s, encoder)) for where, s in group.sequences[:8]]
+        shown.append((pictures, texts))
+    return {"name": name, "facts": facts, "images": shown}
 
 
-def tiles(page: ImageInput, encoder: PromptEncoder) -> list[Image.Image]:
+def tiles(image: ImageInput, encoder: PromptEncoder) -> list[Image.Image]:
     """Undo the normalisation of the very tensor that the vision tower takes."""
-    settings, pixels = encoder.processor.image_processor, page.pixels
+    settings, pixels = encoder.processor.image_processor, image.pixels
     assert pixels is not None
-    if page.grid:  # Qwen2-VL's come as a list of patches
-        (depth, rows, columns), merge, patch = page.grid, settings.merge_size, settings.patch_size
-        pixels = pixels.view(
-            depth, rows // merge, columns // merge, merge, merge, 3, -1, patch, patch
-        )[..., 0, :, :]
-        pixels = pixels.permute(0, 5, 1, 3, 6, 2, 4, 7).reshape(
-            depth, 3, rows * patch, columns * patch
-        )
-    values = pixels.movedim(1, -1) * torch.tensor(settings.image_std) + torch.tensor(
-        settings.image_mean
-    )
-    return [Image.fromarray(tile) for tile in (values * 255).round().clamp(0, 255).byte().numpy()]
+    if image.grid:  # Qwen2-VL's come as a list of patches, in squares of `merge` by `merge`
+        depth, rows, columns = image.grid
+        merge, patch = settings.merge_size, settings.patch_size
+        shape = (depth, rows // merge, columns // merge, merge, merge, 3, -1, patch, patch)
+        pixels = pixels.view(shape)[..., 0, :, :].permute(0, 5, 1, 3, 6, 2, 4, 7)
+        pixels = pixels.reshape(depth, 3, rows * patch, columns * patch)
+    mean, deviation = torch.tensor(settings.image_mean), torch.tensor(settings.image_std)
+    values = 255 * (pixels.movedim(1, -1) * deviation + mean)
+    return [Image.fromarray(tile) for tile in values.round().clamp(0, 255).byte().numpy()]
 
 
-def pieces(sequence: Tokens, encoder: PromptEncoder) -> list[tuple[list[str], str]]:
+def runs(sequence: Tokens, encoder: PromptEncoder) -> list[tuple[list[str], str]]:
     """Runs of tokens of one kind, each token as its own text."""
-    kinds = np.select(
-        [sequence.ids == encoder.image_token, sequence.trains], ["image", "trains"], "read"
-    )
-    stream = DecodeStream(
-        skip_special_tokens=False
-    )  # knows that a character may take several tokens
-    texts = [
-        stream.step(encoder.tokenizer.backend_tokenizer, token) or ""
-        for token in sequence.ids.tolist()
-    ]
+    is_image = sequence.ids == encoder.image_token
+    kinds = np.select([is_image, sequence.trains], ["image", "trains"], "read").tolist()
+    stream = DecodeStream(skip_special_tokens=False)  # a character may take several tokens
+    tokenizer = encoder.tokenizer.backend_tokenizer
+    texts = [stream.step(tokenizer, token) or "" for token in sequence.ids.tolist()]
     found = []
-    for kind, run in itertools.groupby(
-        zip(texts, kinds.tolist(), strict=True), key=lambda pair: pair[1]
-    ):
+    for kind, run in itertools.groupby(zip(texts, kinds, strict=True), key=lambda pair: pair[1]):
         tokens = [text for text, _ in run]
         found.append(([f"[{len(tokens)} image tokens]"] if kind == "image" else tokens, kind))
     return found

@@ -1,18 +1,23 @@
-"""The folder that `evaluate.py` writes to. Nothing in it is ever overwritten."""
+"""What `evaluate.py` prints and writes. Nothing in its folder is ever overwritten."""
 
 import datetime
+import json
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from vlm_ddp.scoring import metrics, report
+from vlm_ddp.scoring.metrics import Line, Scores
 from vlm_ddp.util import storage
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import UserError
 
 
 def folder(output: str | None) -> Path:
-    """Checked before the work. A run's own folder has a report already, so results go below it."""
+    """Checked before the work. A run's folder has a report already, so results go below it."""
     path = Path(output or "evaluation")
     if (path / "starts.jsonl").exists():
         path = path / "evaluation"
@@ -22,6 +27,44 @@ def folder(output: str | None) -> Path:
     except OSError as error:
         raise UserError(f"can't write to --output {path}: {error.strerror}") from None
     return path
+
+
+def show(scores: Scores) -> None:
+    """The answers about one document."""
+    lines = scores.predictions
+    for line in lines:
+        print(line["prediction"] if len(lines) == 1 else f"{line['question']} {line['prediction']}")
+    if any(scores.mishaps().values()):
+        print(scores.describe(), file=sys.stderr)
+
+
+def write(
+    output: Path,
+    model: str,
+    source: str,
+    scores: Scores,
+    score_names: Sequence[str],
+    write_more: Callable[[Path, Scores], list[str]],
+) -> None:
+    summary: dict[str, Any] = scores.numbers() | scores.mishaps()
+    for name in score_names:
+        summary.setdefault(name, None)
+    summary["fields"] = {
+        field: metrics.means(lines, score_names) | {"count": len(lines)}
+        for field, lines in metrics.by_field(scores.predictions, score_names).items()
+    }
+    with writing(output) as draft:
+        storage.write_text(draft / "metrics.json", json.dumps(summary, indent=1, ensure_ascii=False))
+        report.save_predictions(draft / "predictions.jsonl", scores.predictions)
+        report.write_for_evaluation(draft / "report.html", model, source, scores, score_names)
+        names = ["metrics.json", "predictions.jsonl", "report.html", *write_more(draft, scores)]
+    log.info(f"{scores.describe()}\nIn {output}: {', '.join(names)}")
+
+
+def write_submission(path: Path, lines: list[Line]) -> None:
+    """What the DocVQA challenge takes."""
+    entries = [{"questionId": line["questionId"], "answer": line["prediction"]} for line in lines]
+    storage.write_text(path, json.dumps(entries))
 
 
 @contextmanager

@@ -1,0 +1,113 @@
+"""How a run ends: the report, the closing words and the exit status. All ranks call one of these."""
+
+import json
+import shlex
+from argparse import Namespace
+from pathlib import Path
+from typing import Any, Protocol
+
+from vlm_ddp import flags
+from vlm_ddp.dataset import Examples, mixture, sources
+from vlm_ddp.parallel import Ranks, stopping
+from vlm_ddp.run import housekeeping, resuming, upload
+from vlm_ddp.run.folder import Run
+from vlm_ddp.scoring import metrics, report
+from vlm_ddp.util import checkpoint_format, scripts_folder, storage
+from vlm_ddp.util.console import log
+
+
+class Task(Protocol):
+    line_scores: tuple[str, ...]
+    try_out: tuple[str, ...]
+
+
+def stopped(run: Run, ranks: Ranks, task: Task, val_sets: dict[str, Examples]) -> int:
+    if ranks.first:
+        write_report(run, task, val_sets)
+        saved = " and saved" if run.step else ""
+        log.info(f"Stopped at step {run.step}{saved}. To resume:\n  {resuming.command(run.args)}")
+    return stopping.status(ranks.gather(stopping.errors), "resume with")
+
+
+def finished_already(
+    run: Run, ranks: Ranks, task: Task, train_set: Examples, val_sets: dict[str, Examples]
+) -> int:
+    log.info(
+        f"This run has finished its {run.step} steps. More --epochs or --max-steps train it longer."
+    )
+    if ranks.first and run.folder.exists():
+        return finished(run, ranks, task, train_set, val_sets)
+    return 0
+
+
+def finished(
+    run: Run, ranks: Ranks, task: Task, train_set: Examples, val_sets: dict[str, Examples]
+) -> int:
+    if not ranks.first:
+        return 0
+    rows = write_report(run, task, val_sets)
+    best = checkpoint_format.best(run.folder) or run.checkpoint
+    assert best
+    if rows:
+        write_final_metrics(run, rows[-1], train_set, best)
+        compare(rows[0], checkpoint_format.read_state(best)["progress"], list(val_sets))
+    which = "best model" if checkpoint_format.validated(run.folder) else "model"
+    report_file = run.folder / "report.html"
+    log.info(f"Finished. The {which} is in {best}, and the report in {report_file}. Next:")
+    words = ["--model", str(best), *(held_out_flags(run.args) or task.try_out)]
+    log.info(f"  {scripts_folder.command('evaluate')} {shlex.join(words)}")
+    if run.args.push_to_hub:
+        upload.push(best, run.args.push_to_hub)
+    return 0
+
+
+def write_report(run: Run, task: Task, val_sets: dict[str, Examples]) -> list[dict[str, Any]]:
+    rows = housekeeping.read_metrics(run.folder)
+    report.write_for_run(run.folder, rows, val_sets, task.line_scores)
+    skipped, shortened = run.stats["skipped"], run.stats["shortened"]
+    if skipped or shortened:
+        log.info(
+            f"In training, {skipped:,} bad rows were skipped and {shortened:,} examples shortened "
+            "by the length limit."
+        )
+    return rows
+
+
+def write_final_metrics(run: Run, last: dict[str, Any], train_set: Examples, best: Path) -> None:
+    positions = run.stats["positions"]
+    final = last | {"best_checkpoint": best.name}
+    final["real_token_share"] = run.stats["real positions"] / positions if positions else None
+    counts = run.by_source(len(train_set.streams))
+    if len(counts) > 1 and sum(counts):
+        final["sources"] = [
+            {"dataset": name, "examples": count, "share": count / sum(counts)}
+            for name, count in zip(train_set.streams, counts, strict=True)
+        ]
+        shares = [f"{one['share']:.1%} {Path(one['dataset']).name}" for one in final["sources"]]
+        log.info(f"Trained on {', '.join(shares)}.")
+    storage.write_text(run.folder / "final_metrics.json", json.dumps(final, indent=1))
+
+
+def compare(before: dict[str, Any], best: dict[str, Any], val_names: list[str]) -> None:
+    """The main metric before training, and at the best checkpoint."""
+    main = (best.get("validation") or "loss").partition(" on ")[0]
+    for name in val_names:
+        for metric in (main, main.removeprefix("held_out_")):
+            key = f"{name}_val_{metric}"
+            if before.get(key) is not None and key in best["scores"]:
+                title = metrics.title(metric)
+                values = f"{before[key]:.3f} before, {best['scores'][key]:.3f} after"
+                log.info(f"{title[0].upper()}{title[1:]} on {name}: {values}.")
+                break
+
+
+def held_out_flags(args: Namespace) -> list[str]:
+    """The flags that name this run's validation rows, if it has such rows of its own."""
+    if args.val_dataset or not args.validation or mixture.is_mixture(args.dataset):
+        return []
+    parser, settings = flags.evaluate_parser(), flags.settings(args)
+    words = ["--dataset", args.dataset, "--split", "validation"]
+    for name in sorted(sources.FLAGS):
+        if settings[name]:
+            words += parser.words(name, settings[name], set())
+    return words
