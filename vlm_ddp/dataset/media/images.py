@@ -18,7 +18,7 @@ import pi_heif
 import xxhash
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
-from vlm_ddp.dataset.media import pdf
+from vlm_ddp.dataset.media import pdf, tiff
 from vlm_ddp.util.errors import BadRow, first_line
 
 MAX_PIXELS = 150_000_000  # an A0 sheet at 300 dpi has 139 million
@@ -44,7 +44,8 @@ class Picture:
     page: int | None = None
 
     def __str__(self) -> str:
-        return (self.path or "the embedded image") + (f" page {self.page}" if self.page else "")
+        name = self.path or "the embedded image"
+        return f"{name} page {self.page}" if self.page else name
 
     def stream(self) -> BinaryIO:
         try:
@@ -105,12 +106,30 @@ class Picture:
             if is_pdf(stream):
                 with pdf.opened(self.data or Path(self.path), self.version()) as document:
                     return pdf.render(document, page_index(self.page, len(document)), rough)
-            image = open_page(stream, self.page)
+            image = self.open_page(stream)
             if rough:
                 return load(image, side=1)
             if side and image.width * image.height > LARGE_PIXELS:
                 return reduced(load(image, side), side)
             return as_seen(load(image))
+
+    def open_page(self, stream: BinaryIO) -> Image.Image:
+        """Reads the header, but no pixels yet."""
+        header = stream.read(25)
+        image = open_image(stream)
+        version = self.version() if tiff.has_several_pages(image) else None
+        if version is not None:
+            pages = tiff.list_pages(self.path, version)
+            image = tiff.open_page(stream, pages, page_index(self.page, len(pages.offsets)))
+        else:
+            index = page_index(self.page, frames(image))
+            if image.format not in PHOTOS:  # they open at their main picture
+                image.seek(index)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if image.format == "PNG" and image.mode in ("L", "RGB") and "transparency" in image.info:
+            scale_transparent_colour(image, bits=header[24])
+        return image
 
     def pages(self) -> int:
         try:
@@ -165,23 +184,13 @@ def open_image(stream: BinaryIO) -> Image.Image:
     return Image.open(stream, formats=FORMATS)
 
 
-def open_page(stream: BinaryIO, page: int | None) -> Image.Image:
-    """Reads the header, but no pixels yet."""
-    start = stream.read(25)
-    image = open_image(stream)
-    index = page_index(page, frames(image))
-    if image.format not in PHOTOS:  # they open at their main picture
-        image.seek(index)
-    if image.width * image.height > MAX_PIXELS:
-        raise Image.DecompressionBombError
-    if image.format == "PNG" and image.mode in ("L", "RGB") and "transparency" in image.info:
-        # Pillow scales the pixels to 8 bits, but not the colour that is marked as transparent.
-        bits, colour = start[24], image.info["transparency"]
-        if image.mode == "L":
-            image.info["transparency"] = colour * 255 // (2**bits - 1)
-        else:
-            image.info["transparency"] = tuple(value >> (bits - 8) for value in colour)
-    return image
+def scale_transparent_colour(image: Image.Image, bits: int) -> None:
+    """Pillow scales a PNG's pixels to 8 bits, but not the colour that is marked as transparent."""
+    colour = image.info["transparency"]
+    if image.mode == "L":
+        image.info["transparency"] = colour * 255 // (2**bits - 1)
+    else:
+        image.info["transparency"] = tuple(value >> (bits - 8) for value in colour)
 
 
 def load(image: Image.Image, side: int | None = None) -> Image.Image:
@@ -219,7 +228,10 @@ def white_level(image: Image.Image) -> int | None:
     if image.mode not in ("I", "F"):
         return None
     brightest = np.max(image.getextrema())
-    return next((white for white in (1, 255, 65535) if brightest <= white), 2**31)
+    for white in (1, 255, 65535):
+        if brightest <= white:
+            return white
+    return 2**31
 
 
 def to_rgb(image: Image.Image, white: int | None) -> Image.Image:
@@ -250,8 +262,10 @@ def to_8_bits(image: Image.Image, white: int) -> Image.Image:
 
 
 def squared(image: Image.Image, fit: str | None, colour: tuple[int, ...]) -> Image.Image:
-    """`--image-fit`. A processor that crops or stretches to a square then has nothing left to do."""
+    """Apply `--image-fit`, so that a processor that wants a square need not crop or stretch."""
     side = max(image.size)
     if fit == "pad":
         return ImageOps.pad(image, (side, side), color=colour)
-    return image.resize((side, side), Image.Resampling.BICUBIC) if fit == "stretch" else image
+    if fit == "stretch":
+        return image.resize((side, side), Image.Resampling.BICUBIC)
+    return image
