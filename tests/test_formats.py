@@ -448,7 +448,8 @@ def test_a_mixture_has_its_proportions_and_validation_sets_and_does_not_depend_o
     tiny, docs, many
 ):
     (path := many.parent / "mix.yaml").write_text(
-        f"sources:\n- {{dataset: {docs}, weight: 3}}\n- {{dataset: many.jsonl, weight: 1, max-rows: 10}}\n"
+        f"sources:\n- {{dataset: {docs}, weight: 3}}\n"
+        "- {dataset: many.jsonl, weight: 1, max-rows: 10}\n"
         f"epoch_size: 20\nvalidation: {{pages: {docs}, held: {docs / 'test.jsonl'}}}\n"
     )
     train_set, sets = load("--dataset", path)

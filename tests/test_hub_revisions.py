@@ -28,7 +28,10 @@ for line in sys.stdin:
         hub.splits(repo, None)
         hub.announce(repo, [None], "train", None)
         sheets = hub.text_files(repo, None, "train")
-        rows = sheets[0].read_text() if sheets else hub.read(repo, None, "train", None).table["n"].to_pylist()
+        if sheets:
+            rows = sheets[0].read_text()
+        else:
+            rows = hub.read(repo, None, "train", None).table["n"].to_pylist()
     except UserError as error:
         rows = str(error)
     print(json.dumps([rows, revisions.pinned()]), flush=True)

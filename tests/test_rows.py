@@ -26,7 +26,7 @@ def flagged(row, number, **flag):
 
 
 def shown(row, **options):
-    """Each example as a text: its images' names in their places, and [brackets] around what trains."""
+    """Each example as a text, with its images' names in place and [brackets] around what trains."""
     texts = []
     for example in formats.parse(row, Reading(**options)):
         text = example.system and f"{example.system}: "

@@ -13,18 +13,21 @@ from vlm_ddp.dataset.readers import files, folders
 from vlm_ddp.dataset.readers.notes import left_out, listed
 from vlm_ddp.dataset.readers.sheets import ANSWER_SHEET, MEDIA, inert
 from vlm_ddp.dataset.rows import formats
-from vlm_ddp.dataset.rows.columns import Reading, plain
+from vlm_ddp.dataset.rows.columns import Parser, Reading, plain
 from vlm_ddp.util import storage
 from vlm_ddp.util.errors import UserError
 
 
-def ask(path: Path, cells: dict[str, Any], parse: Any = None) -> Examples:
+def ask(path: Path, cells: dict[str, Any], parse: Parser | None = None) -> Examples:
     """A row with `cells` for each page or clip of a file, or of all files in and below a folder."""
     if not path.exists():
         raise UserError(f"{path} doesn't exist")
-    root, found, others = path.parent, [Path(path.name)], []
+    root = path.parent
+    found = [Path(path.name)]
+    others = []
     if path.is_dir():
-        root, everything = path, sorted(folders.walk(path))
+        root = path
+        everything = sorted(folders.walk(path))
         found = [file for file in everything if file.suffix.lower() in MEDIA]
         others = [file for file in everything if file.suffix.lower() not in MEDIA]
     if not found:
@@ -54,9 +57,9 @@ def write_sheet(path: Path, examples: Examples, table: list[dict[str, Any]]) -> 
     as_columns = distinct and all(formats.field_question(asked) == asked for asked in questions)
     rows: dict[int, dict[str, str]] = {}
     for line in table:
-        number = line["index"]
-        row = int(examples.index["row"][number])
-        asked = examples.source(number).rows[row]
+        index = line["index"]
+        row = int(examples.index["row"][index])
+        asked = examples.source(index).rows[row]
         place = {"image": file_cell(asked["image"]), "page": asked["page"]}
         if as_columns:
             cells = rows.setdefault(row, place)
@@ -64,7 +67,7 @@ def write_sheet(path: Path, examples: Examples, table: list[dict[str, Any]]) -> 
             for column, value in answers.items():
                 cells[f"{column} score" if column in ANSWER_SHEET else column] = str(value)
         else:
-            rows[number] = place | {"question": line["question"], "answer": line["prediction"]}
+            rows[index] = place | {"question": line["question"], "answer": line["prediction"]}
     header = list(dict.fromkeys(key for cells in rows.values() for key in cells))
     sheet = io.StringIO()
     writer = csv.writer(sheet, quoting=csv.QUOTE_ALL)  # also for programs that split at semicolons

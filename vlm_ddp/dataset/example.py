@@ -14,9 +14,8 @@ class Example:
     """A question, or a conversation. Its answers train; validation generates the last one."""
 
     images: tuple[Media, ...]
-    turns: tuple[
-        tuple[str, str], ...
-    ]  # (question, answer); the questions hold one IMAGE mark per image
+    # (question, answer) pairs. The questions hold one IMAGE mark for each image.
+    turns: tuple[tuple[str, str], ...]
     answers: tuple[str, ...]  # all accepted answers to the last question; none if it is unlabelled
     system: str = ""
     id: int | str = ""
@@ -41,8 +40,10 @@ class Example:
     def until(self, last: int) -> "Example":
         """The conversation up to and including the turn `last`, with the images of those turns."""
         turns = self.turns[: last + 1]
-        images = self.images[: sum(question.count(IMAGE) for question, _ in turns)]
-        answers = (turns[-1][1],) if turns[-1][1] else ()
+        image_count = sum(question.count(IMAGE) for question, _ in turns)
+        images = self.images[:image_count]
+        _, last_answer = turns[-1]
+        answers = (last_answer,) if last_answer else ()
         untrained = tuple(turn for turn in self.untrained if turn <= last)
         return replace(self, images=images, turns=turns, answers=answers, untrained=untrained)
 

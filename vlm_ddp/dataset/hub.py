@@ -100,10 +100,13 @@ def announce(repo: str, names: Sequence[str | None], split: str, max_rows: int |
         for config in names:
             if is_cached(repo, commit, config, split, max_rows):
                 continue
-            source, files = builder(repo, commit, config), listing(repo, commit)
+            source = builder(repo, commit, config)
+            files = listing(repo, commit)
             if source.name == "parquet":
                 shards = source.config.data_files[split]
-                needed |= {url: files[url] for url in (shards[:1] if max_rows else shards)}
+                if max_rows:
+                    shards = shards[:1]
+                needed |= {url: files[url] for url in shards}
             else:  # its rows may name any file of the repository
                 needed |= files
                 max_rows = None
@@ -155,9 +158,8 @@ def text_files(repo: str, config: str | None, split: str) -> list[Path]:
 
     def fetch(commit: str | None) -> list[str]:
         source = builder(repo, commit, config)
-        listed = [
-            url for url in source.config.data_files[split] if Path(url).suffix.lower() in SUFFIXES
-        ]
+        urls = source.config.data_files[split]
+        listed = [url for url in urls if Path(url).suffix.lower() in SUFFIXES]
         if source.name == "parquet" or not listed or commit is None:
             return []
         folder = Path(snapshot_download(repo, repo_type="dataset", revision=commit))
@@ -191,15 +193,14 @@ def content_id(repo: str, commit: str, url: str) -> str:
     return f"{file.blob_id} {file.path}"
 
 
-def card_settings(repo: str, commit: str | None) -> Any:
+def card_settings(repo: str, commit: str | None) -> list[Any]:
     """The part of README.md that can change how files are read, such as the columns' types."""
-    if commit is None or not any(
-        file.path == "README.md" for file in listing(repo, commit).values()
-    ):
+    if commit is None:
         return [None, None]
-    card = DatasetCard.load(
-        hf_hub_download(repo, "README.md", repo_type="dataset", revision=commit)
-    )
+    if not any(file.path == "README.md" for file in listing(repo, commit).values()):
+        return [None, None]
+    readme = hf_hub_download(repo, "README.md", repo_type="dataset", revision=commit)
+    card = DatasetCard.load(readme)
     return [card.data.get("configs"), card.data.get("dataset_info")]
 
 
@@ -220,11 +221,11 @@ def read(
             settings = (config, split, card_settings(repo, commit))
             load = partial(datasets.load_dataset, repo, config, split=split, revision=commit)
             return converted(repo, commit, urls, settings, load)
-        files, rows = [], 0
+        files = []
+        rows = 0
         for url in console.progress(urls, desc=f"{repo} {config or ''}", unit="shard"):
-            shard = converted(
-                repo, commit, [url], None, partial(datasets.Dataset.from_parquet, url)
-            )
+            load = partial(datasets.Dataset.from_parquet, url)
+            shard = converted(repo, commit, [url], None, load)
             files += shard
             if max_rows:
                 rows += sum(len(datasets.Dataset.from_file(file)) for file in shard)

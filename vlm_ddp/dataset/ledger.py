@@ -65,7 +65,7 @@ class Ledger:
         self.added = np.concatenate([self.added, lines])
 
     def split_of(self, checksums: np.ndarray, unit: str) -> np.ndarray:
-        """The stored split of each image, found by its `unit`. A replaced file goes by its place."""
+        """The stored split of each image: by its `unit`, or by its place if it was replaced."""
         split = np.full(len(checksums), UNKNOWN, np.uint8)
         for key in ("place", unit):
             for side in (TEST, VALIDATION, TRAIN):  # training wins
@@ -75,7 +75,8 @@ class Ledger:
 
     def trained_on(self, examples: Examples, unit: str) -> np.ndarray:
         """For each example, whether one of its images, or that image's document, has trained."""
-        if not len(lines := self.lines()):
+        lines = self.lines()
+        if not len(lines):
             return np.zeros(len(examples), bool)
         checksums = examples.checksums()
         trained = lines[unit][lines["split"] == TRAIN]
@@ -87,18 +88,20 @@ class Ledger:
         before = self.stored[self.stored["split"] == TRAIN]
         before = before[before["image"] != UNREADABLE]
         now = train_set.checksums()
-        latest = dict(zip(before["place"].tolist(), before["image"].tolist(), strict=True))
+        image_at = dict(zip(before["place"].tolist(), before["image"].tolist(), strict=True))
         pairs = zip(now["place"].tolist(), now["image"].tolist(), strict=True)
-        differs = np.array([latest.get(place, image) != image for place, image in pairs], bool)
+        differs = np.array([image_at.get(place, image) != image for place, image in pairs], bool)
         changed = now[differs & (now["image"] != UNREADABLE)]
         if not len(changed):
             return
-        first = train_set.where(int(np.argmax(train_set.groups == changed["group"][0])))
+        first_changed = int(np.argmax(train_set.groups == changed["group"][0]))
+        first = train_set.where(first_changed)
         message = (
             f"{len(changed):,} of the {len(now):,} training images have changed since the "
             f"checkpoint, such as that of {first}"
         )
-        if len(changed) > max(1, min(FEW, len(now) // 4)):
+        tolerated = max(1, min(FEW, len(now) // 4))
+        if len(changed) > tolerated:
             raise UserError(
                 f"can't resume: {message}. Put them back, or start a new run from the checkpoint "
                 "with --model and another --run-name"

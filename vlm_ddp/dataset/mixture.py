@@ -1,6 +1,7 @@
 """Mixture files: several sources with weights or sizes, and several validation sets."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
@@ -28,44 +29,49 @@ class Mixture:
     epoch_size: int | None
 
     def mix(self, parts: list[Examples]) -> Examples:
-        """Weights share out an epoch, which is as long as the sources together unless `epoch_size` is set."""
+        """Weights divide an epoch, which by default is as long as all sources together."""
         weights = np.array([entry.weight or 0 for entry in self.sources], float)
         quotas = [entry.size for entry in self.sources]
         if weights.any():
-            shares = weights / weights.sum() * (self.epoch_size or sum(map(len, parts)))
+            epoch_size = self.epoch_size or sum(len(part) for part in parts)
+            shares = weights / weights.sum() * epoch_size
             quotas = [max(1, round(share)) for share in shares.tolist()]
         for entry, part in zip(self.sources, parts, strict=True):
             if not len(part) and not any(source.faults for source in part.sources):
                 raise UserError(f"{entry.dataset} has no examples to train on")
         mixed = Examples.join(parts)
         mixed.index["stream"] = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
-        mixed.streams, mixed.quotas = [entry.dataset for entry in self.sources], quotas
+        mixed.streams = [entry.dataset for entry in self.sources]
+        mixed.quotas = quotas
         return mixed
 
 
 def draw(examples: Examples, seed: int, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-    """An epoch's examples, and for each a key that is the same for those that may stay together.
+    """The indices of an epoch's examples, and a key for each. Equal keys may be batched together.
 
-    A source with a quota is read as an endless series of shuffles, so nothing repeats before all has been seen.
+    A source with a quota is read as an endless series of shuffles, called laps, so no example
+    repeats before all have been seen.
     """
-    chosen, keys = [], []
+    chosen = []
+    keys = []
     for stream, quota in enumerate(examples.quotas):
         members = np.flatnonzero(examples.index["stream"] == stream)
-        groups, size = examples.groups[members].astype(np.int64), len(members)
+        groups = examples.groups[members].astype(np.int64)
+        size = len(members)
         if quota is None or not size:
             chosen.append(members)
             keys.append(groups)
             continue
-        start, end = epoch * quota, (epoch + 1) * quota
-        for lap in range(start // size, -(-end // size)):
-            shuffled = np.random.default_rng([seed, stream, lap]).permutation(groups.max() + 1)[
-                groups
-            ]
-            taken = np.argsort(shuffled, kind="stable")[
-                max(start - lap * size, 0) : end - lap * size
-            ]
+        start = epoch * quota
+        end = start + quota
+        for lap in range(start // size, math.ceil(end / size)):
+            rng = np.random.default_rng([seed, stream, lap])
+            position_of_group = rng.permutation(groups.max() + 1)
+            order = np.argsort(position_of_group[groups], kind="stable")
+            lap_start = lap * size
+            taken = order[max(start - lap_start, 0) : end - lap_start]
             chosen.append(members[taken])
-            keys.append(groups[taken] + (lap << 32))
+            keys.append(groups[taken] + (lap << 32))  # a group gets a new key in each lap
     return np.concatenate(chosen), np.concatenate(keys)
 
 
@@ -75,12 +81,10 @@ def is_mixture(dataset: str) -> bool:
 
 def read(path: Path, defaults: Options) -> Mixture:
     content = read_settings(path)
-    sources, validation = content.get("sources"), content.get("validation") or {}
-    if (
-        content.keys() - {"sources", "validation", "epoch_size"}
-        or not isinstance(sources, list)
-        or not sources
-    ):
+    sources = content.get("sources")
+    validation = content.get("validation") or {}
+    unknown_keys = content.keys() - {"sources", "validation", "epoch_size"}
+    if unknown_keys or not isinstance(sources, list) or not sources:
         raise UserError(
             f"{path}: a mixture has a list 'sources', and may have 'validation' and 'epoch_size'"
         )
@@ -99,16 +103,18 @@ def read(path: Path, defaults: Options) -> Mixture:
 
 
 def entry(path: Path, source: Any, defaults: Options) -> Entry:
-    source = source if isinstance(source, dict) else {"dataset": source}
+    if not isinstance(source, dict):
+        source = {"dataset": source}
     source = {str(key).lower().replace("-", "_"): value for key, value in source.items()}
     allowed = {"dataset", "weight", "size", *FLAGS}
     if source.keys() - allowed or not isinstance(source.get("dataset"), str):
         raise UserError(
-            f"{path}: in {source}, 'dataset' is needed, and the keys may be {', '.join(sorted(allowed))}"
+            f"{path}: in {source}, 'dataset' is needed, "
+            f"and the keys may be {', '.join(sorted(allowed))}"
         )
-    if not isinstance(source.get("columns", {}), dict) or not isinstance(
-        source.get("fields", []), list
-    ):
+    columns = source.get("columns", {})
+    fields = source.get("fields", [])
+    if not isinstance(columns, dict) or not isinstance(fields, list):
         raise UserError(
             f"{path}: in {source}, 'columns' maps roles to names, and 'fields' is a list"
         )
@@ -124,18 +130,16 @@ def entry(path: Path, source: Any, defaults: Options) -> Entry:
             raise UserError(f"{path}: split_ratios: {error}") from None
     positive(path, source, "max_rows", int)
     options = dataclasses.replace(defaults, **{key: source[key] for key in source.keys() & FLAGS})
-    return Entry(
-        source["dataset"],
-        options,
-        positive(path, source, "weight", float),
-        positive(path, source, "size", int),
-    )
+    weight = positive(path, source, "weight", float)
+    size = positive(path, source, "size", int)
+    return Entry(source["dataset"], options, weight, size)
 
 
 def positive(path: Path, settings: dict[str, Any], key: str, kind: type) -> Any:
     value = settings.get(key)
-    if value is not None and (type(value) not in (int, kind) or not 0 < value < float("inf")):
-        raise UserError(
-            f"{path}: {key} is {value!r}, but must be a positive {'whole ' * (kind is int)}number"
-        )
+    if value is None:
+        return None
+    if type(value) not in (int, kind) or not 0 < value < math.inf:
+        wanted = "whole number" if kind is int else "number"
+        raise UserError(f"{path}: {key} is {value!r}, but must be a positive {wanted}")
     return value

@@ -35,7 +35,8 @@ def pinned() -> dict[str, str]:
 
 
 def note_path(*key: Any) -> Path:
-    return storage.cache_root() / "hub" / f"{xxhash.xxh3_64_hexdigest(repr(key).encode())}.json"
+    name = xxhash.xxh3_64_hexdigest(repr(key).encode())
+    return storage.cache_root() / "hub" / f"{name}.json"
 
 
 def read_note(*key: Any) -> Any:
@@ -69,8 +70,9 @@ def choose_commit(repo: str, question: Any) -> str | None:
             return wanted
         log.warning(f"{repo} no longer has this run's commit {wanted[:8]}. Trying its newest.")
 
-    downloaded = [*(read_note(repo, "downloaded commits") or []), None]
-    cached = [commit for commit in downloaded if noted(repo, commit, question) is not None]
+    downloaded = read_note(repo, "downloaded commits") or []
+    candidates = [*downloaded, None]  # None finds the notes that name no commit
+    cached = [commit for commit in candidates if noted(repo, commit, question) is not None]
     if not cached:
         return request(repo, lambda: look_up(repo))
     if constants.HF_HUB_OFFLINE:

@@ -12,7 +12,7 @@ from vlm_ddp.dataset.index import Examples, Source
 from vlm_ddp.dataset.ledger import Ledger
 from vlm_ddp.dataset.readers import files, folders
 from vlm_ddp.dataset.readers.folders import SPLIT_NAMES
-from vlm_ddp.dataset.rows.columns import ROLES, Reading
+from vlm_ddp.dataset.rows.columns import ROLES, Parser, Reading
 from vlm_ddp.util.errors import UserError
 
 
@@ -30,11 +30,11 @@ class Options:
     split_ratios: tuple[float, ...] | None = None
     split_by: str | None = None
     data_dir: str | None = None
-    parse: Any = None  # not a flag: a task's own row format
-    format_1: bool = (
-        False  # not a flag: a run of checkpoint format 1 goes on with the examples that it had
-    )
-    ledger: Ledger = field(default_factory=Ledger)  # not a flag: a split that we draw follows it
+
+    # The rest are not flags.
+    parse: Parser | None = None  # a task's own row format
+    format_1: bool = False  # a run of checkpoint format 1 goes on with the examples that it had
+    ledger: Ledger = field(default_factory=Ledger)  # a split that we draw agrees with it
 
     @classmethod
     def of(cls, args: Namespace, **others: Any) -> "Options":
@@ -51,12 +51,15 @@ class Options:
     def repository(self, repo: str) -> str:
         if not self.data_dir:
             return repo
-        if not (copy := Path(self.data_dir, repo.partition("/")[2])).is_dir():
+        _, _, name = repo.partition("/")
+        copy = Path(self.data_dir, name)
+        if not copy.is_dir():
             raise UserError(f"--data-dir {self.data_dir} has no folder {copy.name}")
         return str(copy.resolve())
 
     def reading(self, folder: Path, sheet: bool = False) -> Reading:
-        if unknown := self.columns.keys() - ROLES.keys():
+        unknown = self.columns.keys() - ROLES.keys()
+        if unknown:
             raise UserError(f"--columns: {unknown.pop()!r} is not one of {', '.join(ROLES)}")
         return Reading(
             root=os.path.abspath(self.image_root or folder),
@@ -80,7 +83,8 @@ def read_lines(path: str) -> tuple[str, ...]:
         lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(f"can't read {path} as UTF-8 text: {error}") from None
-    if not (filled := tuple(line.strip() for line in lines if line.strip())):
+    filled = tuple(line.strip() for line in lines if line.strip())
+    if not filled:
         raise UserError(f"{path} is empty; write one question or prompt on each line")
     return filled
 
@@ -93,7 +97,9 @@ def looks_local(name: str) -> bool:
 def name_of(path: Path) -> str:
     """receipts/train.csv is named after its folder."""
     generic = path.is_file() and path.stem.lower() in (*SPLIT_NAMES, "val", "metadata")
-    return (path.resolve().parent if generic else path.resolve()).stem
+    if generic:
+        return path.resolve().parent.stem
+    return path.resolve().stem
 
 
 def split_files(path: Path, format_1: bool = False) -> dict[str, list[Path]]:
@@ -114,7 +120,9 @@ def file_sources(paths: list[Path], options: Options) -> list[Source]:
         rows = files.read_saved(first) if folders.is_saved(first) else folders.read_captions(first)
         return [Source(str(first), rows, options.reading(first))]
     if first.suffix.lower() == ".parquet":  # as one table: an image's questions may span shards
-        name = str(first) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+        name = str(first)
+        if len(paths) > 1:
+            name += f" and {len(paths) - 1} more"
         rows = files.read_parquet(paths, options.format_1)
         return [Source(name, rows, options.reading(first.parent))]
     given = [*options.columns.values(), *options.fields]
@@ -136,24 +144,27 @@ def from_hub(
     repo: str, configs: list[str | None], split: str, options: Options, lenient: bool = False
 ) -> Examples:
     for config in configs:
-        if split not in (has := hub_splits(repo, config)):
-            raise UserError(f"{repo} has no split {split!r}, only {', '.join(has)}")
-    split = has[split]
+        available = hub_splits(repo, config)
+        if split not in available:
+            raise UserError(f"{repo} has no split {split!r}, only {', '.join(available)}")
+    split = available[split]
     hub.announce(repo, configs, split, options.max_rows)
     sources = []
     for config in configs:
-        if paths := hub.text_files(repo, config, split):  # `datasets` would read 007 as a number
+        paths = hub.text_files(repo, config, split)
+        if paths:  # we read these ourselves, since `datasets` would read 007 as a number
             sources += file_sources(paths, options)
         else:
             rows = hub.read(repo, config, split, options.max_rows, options.format_1)
-            name = f"{Path(repo).name}{f':{config}' if config else ''} [{split}]"
-            sources.append(
-                Source(
-                    name, rows, options.reading(hub.downloads()[0]), local=False, lenient=lenient
-                )
-            )
-    for source in sources:  # a stranger's rows must not be able to name the user's own pictures
-        allowed = [*hub.downloads(), *([Path(options.image_root)] if options.image_root else [])]
+            name = f"{Path(repo).name}:{config}" if config else Path(repo).name
+            reading = options.reading(hub.downloads()[0])
+            sources.append(Source(f"{name} [{split}]", rows, reading, local=False, lenient=lenient))
+
+    # A stranger's rows must not be able to name the user's own pictures.
+    allowed = hub.downloads()
+    if options.image_root:
+        allowed.append(Path(options.image_root))
+    for source in sources:
         source.reading.confined = tuple(os.path.abspath(folder) + os.sep for folder in allowed)
     return indexed(sources, options)
 

@@ -18,9 +18,9 @@ NAMES = ("train", "validation", "test")
 
 def draw(units: np.ndarray, salt: str) -> np.ndarray:
     """A fixed number in [0, 1) for each unit. More rows or more configs don't change it."""
-    return np.random.default_rng(zlib.crc32(salt.encode())).random(int(units.max(initial=0)) + 1)[
-        units
-    ]
+    rng = np.random.default_rng(zlib.crc32(salt.encode()))
+    count = int(units.max(initial=0)) + 1
+    return rng.random(count)[units]
 
 
 def drawn_order(examples: Examples) -> np.ndarray:
@@ -35,22 +35,25 @@ def subset(examples: Examples, limit: int | None) -> Examples:
 def make(whole: Examples, options: Options, default_ratios: Sequence[float]) -> dict[str, Examples]:
     """Split data that came without a validation set."""
     ratios = options.split_ratios or default_ratios
-    split = (
-        by_place(whole, ratios, options) if options.format_1 else by_content(whole, ratios, options)
-    )
-    if len(whole) and TRAIN not in split and not any(source.faults for source in whole.sources):
+    if options.format_1:
+        split = by_place(whole, ratios, options)
+    else:
+        split = by_content(whole, ratios, options)
+    has_faults = any(source.faults for source in whole.sources)
+    if len(whole) and TRAIN not in split and not has_faults:
+        unit = options.split_by or "document"
         raise UserError(
-            f"{whole.sources[0].name} has too few different {options.split_by or 'document'}s to hold "
-            "some out; pass --val-dataset or --no-validation, or part one PDF with --split-by page"
+            f"{whole.sources[0].name} has too few different {unit}s to hold some out; "
+            "pass --val-dataset or --no-validation, or part one PDF with --split-by page"
         )
-    parts = {name: whole.select(split == number) for number, name in enumerate(NAMES)}
+    parts = {name: whole.select(split == side) for side, name in enumerate(NAMES)}
     options.ledger.record(parts["validation"], VALIDATION)
     options.ledger.record(parts["test"], TEST)
     return parts
 
 
 def by_content(whole: Examples, ratios: Sequence[float], options: Options) -> np.ndarray:
-    """The split of each example. It follows from the document's bytes, so other rows don't move it."""
+    """The split of each example, from a hash of its document, so other rows don't move it."""
     checksums = whole.checksums()
     names, unit_of_group = np.unique(unit_names(whole, checksums, options), return_inverse=True)
     chance = np.array([checksum(str(name)) / 2**64 for name in names.tolist()])
@@ -68,24 +71,27 @@ def by_content(whole: Examples, ratios: Sequence[float], options: Options) -> np
         if ratios[side] and side not in split:
             counts = np.bincount(split, minlength=3)
             spare = [unit for unit in candidates if counts[split[unit]] > 1 or split[unit] == TRAIN]
-            split[spare[:1]] = side
+            if spare:
+                split[spare[0]] = side
     return split[unit_of_group[whole.groups]]
 
 
 def unit_names(whole: Examples, checksums: np.ndarray, options: Options) -> np.ndarray:
-    """A name for each group. Groups that share a document, or a value of --split-by, get the same."""
-    contents = np.where(
-        checksums["image"] == UNREADABLE, checksums["place"], checksums[options.unit]
-    )
+    """The name of each group's unit: the groups that must stay in one split together.
+
+    Groups are in one unit if they share a document, or a value of --split-by.
+    """
+    unreadable = checksums["image"] == UNREADABLE
+    contents = np.where(unreadable, checksums["place"], checksums[options.unit])
     # A unit takes the lowest name in it. The top bit puts contents after a column's values.
-    links = list(
-        zip(checksums["group"].tolist(), (contents | np.uint64(2**63)).tolist(), strict=True)
-    )
+    contents |= np.uint64(2**63)
+    links = list(zip(checksums["group"].tolist(), contents.tolist(), strict=True))
     if options.split_by:
         values = [checksum(value) >> 1 for value in column_values(whole, options.split_by)]
         links += zip(whole.groups.tolist(), values, strict=True)
 
-    lower: dict[int, int] = {}  # union-find
+    # Union-find: each name points to a lower name of its unit, except the lowest.
+    lower: dict[int, int] = {}
 
     def lowest(name: int) -> int:
         while name in lower:
@@ -95,7 +101,8 @@ def unit_names(whole: Examples, checksums: np.ndarray, options: Options) -> np.n
 
     name_of_group: dict[int, int] = {}
     for group, name in links:
-        low, high = sorted([lowest(name), lowest(name_of_group.setdefault(group, name))])
+        first_name = name_of_group.setdefault(group, name)
+        low, high = sorted([lowest(name), lowest(first_name)])
         if low != high:
             lower[high] = low
     any_name = next(iter(name_of_group.values()), 0)  # for numbers that no group has
@@ -113,14 +120,16 @@ def by_place(whole: Examples, ratios: Sequence[float], options: Options) -> np.n
     """How the runs of checkpoint format 1 drew their split: by an image's place in the file."""
     units = whole.groups
     if options.split_by:
-        numbers: dict[str, int] = {}
+        unit_ids: dict[str, int] = {}
         values = column_values(whole, options.split_by)
-        units = np.array([numbers.setdefault(value, len(numbers)) for value in values], np.int64)
-    distinct, dense = np.unique(units, return_inverse=True)
+        units = np.array([unit_ids.setdefault(value, len(unit_ids)) for value in values], np.int64)
+    distinct, unit_of_example = np.unique(units, return_inverse=True)
     count = len(distinct)
     held = [max(1, round(count * ratio / sum(ratios))) if ratio else 0 for ratio in ratios[1:]]
-    rank = np.argsort(np.argsort(draw(np.arange(count), "split")))[dense]
-    split = np.select([rank < held[0], rank < sum(held)], [VALIDATION, TEST], TRAIN)
+    shuffled = np.argsort(draw(np.arange(count), "split"))
+    position_of_unit = np.argsort(shuffled)
+    position = position_of_unit[unit_of_example]
+    split = np.select([position < held[0], position < sum(held)], [VALIDATION, TEST], TRAIN)
     return keep_apart(whole, split.astype(np.uint8), units)
 
 
@@ -134,22 +143,24 @@ def by_chance(units: np.ndarray, ratios: Sequence[float], salt: str) -> np.ndarr
 def column_values(examples: Examples, column: str) -> list[str]:
     """Each example's value of a column, such as the vendor, whatever its case and spacing."""
     values = []
-    for number, row in enumerate(examples.index["row"].tolist()):
-        source = examples.source(number)
+    for index, row in enumerate(examples.index["row"].tolist()):
+        source = examples.source(index)
         cells = {plain(name): value for name, value in source.rows[row].items()}
         if plain(column) not in cells:
             raise UserError(f"{source.where(row)}: there is no column {column!r} to split by")
-        values.append(" ".join(text(cells[plain(column)]).casefold().split()))
+        words = text(cells[plain(column)]).casefold().split()
+        values.append(" ".join(words))
     return values
 
 
 def keep_apart(examples: Examples, split: np.ndarray, units: np.ndarray) -> np.ndarray:
     """Move to a held-out split each unit that has an image, or a copy of one, in it."""
     split = split.copy()
-    for held in (2, 1):
+    for held in (TEST, VALIDATION):
         while True:
             rest = np.flatnonzero(split < held)
-            leaks = rest[twins(examples.select(rest), examples.select(split == held))]
+            has_twin = twins(examples.select(rest), examples.select(split == held))
+            leaks = rest[has_twin]
             if not len(leaks):
                 break
             split[np.isin(units, units[leaks]) & (split < held)] = held
@@ -157,31 +168,33 @@ def keep_apart(examples: Examples, split: np.ndarray, units: np.ndarray) -> np.n
 
 
 def twins(examples: Examples, others: Examples) -> np.ndarray:
-    """Which examples have an image whose bytes also occur in `others`. Only files of equal size are read."""
-    mine, theirs = image_sizes(examples), image_sizes(others)
-    known = {digest for _, digest in digests(others, theirs[np.isin(theirs[:, 1], mine[:, 1]), 0])}
-    found = [
-        n
-        for n, digest in digests(examples, mine[np.isin(mine[:, 1], theirs[:, 1]), 0])
-        if digest in known
-    ]
+    """For each example, whether the bytes of one of its images also occur in `others`."""
+    indices, sizes = image_sizes(examples).T
+    other_indices, other_sizes = image_sizes(others).T
+    # Only files of equal size can be copies, so only those are read.
+    candidates = indices[np.isin(sizes, other_sizes)]
+    other_candidates = other_indices[np.isin(other_sizes, sizes)]
+    known = {digest for _, digest in digests(others, other_candidates)}
+    found = [index for index, digest in digests(examples, candidates) if digest in known]
     return np.isin(examples.groups, examples.groups[found])
 
 
-def digests(examples: Examples, numbers: np.ndarray) -> Iterator[tuple[int, str]]:
-    for number in np.unique(numbers).tolist():
-        with suppress(BadRow):  # named by the check, or when training reaches it
-            for picture in examples.example(number).images:
-                yield number, picture.digest()
+def digests(examples: Examples, indices: np.ndarray) -> Iterator[tuple[int, str]]:
+    for index in np.unique(indices).tolist():
+        with suppress(BadRow):  # reported by the data check, or when training reaches the row
+            for picture in examples.example(index).images:
+                yield index, picture.digest()
 
 
 def image_sizes(examples: Examples) -> np.ndarray:
-    """(example, bytes) for each image of each group's first example."""
-    firsts, found = examples.firsts(), [np.zeros((0, 2), np.int64)]
-    for number, source in enumerate(examples.sources):
-        own = firsts[examples.index["source"][firsts] == number]
+    """[images, 2]: the example's index and the image's bytes, for each group's first example."""
+    firsts = examples.firsts()
+    found = [np.zeros((0, 2), np.int64)]
+    for source_id, source in enumerate(examples.sources):
+        indices = firsts[examples.index["source"][firsts] == source_id]
         example_of_row = np.full(len(source.rows), -1)
-        example_of_row[examples.index["row"][own]] = own
-        pairs = np.stack([example_of_row[source.sizes[:, 0]], source.sizes[:, 1]], axis=1)
-        found.append(pairs[pairs.min(axis=1) >= 0])
+        example_of_row[examples.index["row"][indices]] = indices
+        rows, sizes = source.sizes.T
+        pairs = np.stack([example_of_row[rows], sizes], axis=1)
+        found.append(pairs[pairs.min(axis=1) >= 0])  # -1 is another row, or a missing file
     return np.concatenate(found)

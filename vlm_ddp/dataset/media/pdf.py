@@ -12,7 +12,8 @@ from PIL import Image
 
 from vlm_ddp.util.errors import BadRow
 
-DPI, LONGEST_EDGE = 200, 4096
+DPI = 200
+LONGEST_EDGE = 4096
 KEPT_OPEN = 4
 LOCKED = (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY)
 PDFIUM = threading.Lock()  # PDFium is not thread-safe, and the data check runs on threads
@@ -24,7 +25,8 @@ def close_all() -> None:
     """Or pypdfium2 prints a line for each document that it has to close itself."""
     with PDFIUM:
         while recent:
-            recent.popitem()[1].close()
+            _, document = recent.popitem()
+            document.close()
 
 
 def load(source: Path | bytes) -> pypdfium2.PdfDocument:
@@ -47,10 +49,12 @@ def opened(source: Path | bytes, version: Hashable) -> Iterator[pypdfium2.PdfDoc
                 yield document
             return
         key = (os.getpid(), version)  # a forked worker must not move its parent's file position
-        recent[key] = recent.pop(key) if key in recent else load(source)
+        document = recent.pop(key) if key in recent else load(source)
+        recent[key] = document
         if len(recent) > KEPT_OPEN:
-            recent.pop(next(iter(recent))).close()
-        yield recent[key]
+            oldest = next(iter(recent))
+            recent.pop(oldest).close()
+        yield document
 
 
 def render(document: pypdfium2.PdfDocument, index: int, rough: bool) -> Image.Image:

@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -15,10 +15,17 @@ from vlm_ddp.util import extras
 from vlm_ddp.util.errors import BadRow, first_line
 
 SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg")
-CONTAINERS = (
-    "mov,matroska,avi,mpeg,mpegts,gif"  # no playlists: they would open other files and URLs
-)
+# No playlists: they would open other files and URLs.
+CONTAINERS = "mov,matroska,avi,mpeg,mpegts,gif"
 DEFAULT_FRAMES = 8
+
+
+class Packet(NamedTuple):
+    """One compressed frame of a video file."""
+
+    time: int  # in units of the track's `time_base`
+    is_keyframe: bool  # decoding can start here
+    hidden: bool  # other frames need it, but it is never shown
 
 
 @dataclass
@@ -36,9 +43,10 @@ class Clip:
     encoded: bool = False
 
     def __str__(self) -> str:
-        return (self.path or "the embedded clip") + (
-            "" if self.encoded else f" and {len(self.files) - 1} more frames"
-        )
+        name = self.path or "the embedded clip"
+        if self.encoded:
+            return name
+        return f"{name} and {len(self.files) - 1} more frames"
 
     @property
     def path(self) -> str:
@@ -62,37 +70,39 @@ class Clip:
 
     def sample(self, count: int, side: int | None = None) -> Frames:
         """Up to `count` evenly spaced frames, the first and the last among them."""
-        if not self.encoded:
-            chosen = evenly(len(self.files), count)
-            images = [self.files[n].open(side) for n in chosen]
-            frames = Frames(images, list(map(float, chosen)), len(self.files))
+        if self.encoded:
+            frames = self.decode_file(count)
         else:
-            av = extras.require("av")
-            options = {"format_whitelist": CONTAINERS}
-            with self.files[0].stream() as stream:
-                try:
-                    with av.open(stream, "r", container_options=options) as container:
-                        frames = decode(container, count)
-                except av.FFmpegError as error:
-                    raise BadRow(
-                        f"{self} is damaged or not a video: {error.strerror or first_line(error)}"
-                    ) from None
-                except OSError as error:
-                    raise BadRow(f"can't read {self}: {error.strerror}") from None
-                except BadRow as error:
-                    raise BadRow(f"{self} {error}") from None
+            chosen = evenly(len(self.files), count)
+            images = [self.files[index].open(side) for index in chosen]
+            frames = Frames(images, [float(index) for index in chosen], len(self.files))
         size = frames.images[0].size
-        frames.images = [
-            image if image.size == size else image.resize(size) for image in frames.images
-        ]
+        for index, image in enumerate(frames.images):
+            if image.size != size:
+                frames.images[index] = image.resize(size)
         return frames
 
+    def decode_file(self, count: int) -> Frames:
+        av = extras.require("av")
+        options = {"format_whitelist": CONTAINERS}
+        with self.files[0].stream() as stream:
+            try:
+                with av.open(stream, "r", container_options=options) as container:
+                    return decode(container, count)
+            except av.FFmpegError as error:
+                reason = error.strerror or first_line(error)
+                raise BadRow(f"{self} is damaged or not a video: {reason}") from None
+            except OSError as error:
+                raise BadRow(f"can't read {self}: {error.strerror}") from None
+            except BadRow as error:
+                raise BadRow(f"{self} {error}") from None
+
     def check(self) -> None:
-        """Of a video file this decodes the first and the last frame, which finds one that is cut off."""
         if self.encoded:
-            self.sample(2)
-        for file in () if self.encoded else self.files:
-            file.check()
+            self.sample(2)  # the first and the last frame, which finds a file that is cut off
+        else:
+            for file in self.files:
+                file.check()
 
     def open(self, side: int | None = None) -> Image.Image:
         """Four frames side by side, for reports."""
@@ -105,53 +115,55 @@ def evenly(total: int, count: int) -> list[int]:
 
 
 def decode(container: Any, count: int) -> Frames:
-    """List the packets, which decodes nothing. Then each chosen frame costs the way from the key frame before it."""
+    """Choose frames by their packets, and decode each from the key frame before it."""
     if not container.streams.video:
         raise BadRow("has no picture")
     track = container.streams.video[0]
     if track.width * track.height > MAX_PIXELS:
         raise BadRow(f"is over the limit of {MAX_PIXELS:,} pixels; scale it down")
-    packets = [(p.pts, p.is_keyframe, p.is_discard) for p in container.demux(track) if p.size]
-    if (
-        len(packets) < track.frames and container.format.name != "avi"
-    ):  # which counts dropped frames too
+    packets = [Packet(p.pts, p.is_keyframe, p.is_discard) for p in container.demux(track) if p.size]
+    # An AVI file counts dropped frames too, so it may have fewer than it says.
+    if len(packets) < track.frames and container.format.name != "avi":
         raise BadRow(f"is cut off: it has {len(packets):,} of its {track.frames:,} frames")
-    if not packets or any(time is None for time, _, _ in packets):
+    if not packets or any(packet.time is None for packet in packets):
         raise BadRow("has no frames with times; convert it to MP4")
-    times = sorted(time for time, _, hidden in packets if not hidden)
-    keys = sorted(time for time, is_key, _ in packets if is_key) or times[:1]
-    if (
-        container.format.name == "mpeg"
-    ):  # most of its frames get their times by counting, which a seek upsets
+    times = sorted(packet.time for packet in packets if not packet.hidden)
+    keys = sorted(packet.time for packet in packets if packet.is_keyframe) or times[:1]
+    # Most frames of an MPEG file get their times by counting, which a seek upsets.
+    if container.format.name == "mpeg":
         keys = keys[:1]
-    chosen = [times[n] for n in evenly(len(times), count)]
+    chosen = [times[index] for index in evenly(len(times), count)]
     seconds = [float((time - times[0]) * track.time_base) for time in chosen]
     length = float((times[-1] - times[0]) * track.time_base) + 1 / float(track.average_rate or 25)
     return Frames(list(frames_at(container, chosen, keys)), seconds, length)
 
 
 def frames_at(container: Any, times: Sequence[int], keys: Sequence[int]) -> Iterator[Image.Image]:
-    # FFmpeg gets no threads, and not the converter that PyAV shares: a forked loader worker would wait for them.
+    # Use neither FFmpeg's threads nor PyAV's shared converter: a forked DataLoader worker would
+    # wait forever for threads that only its parent has.
     container.streams.video[0].thread_count = 1
     converter = extras.require("av").video.reformatter.VideoReformatter()
-    decoding, reached = iter(list[Any]()), None
+    decoding: Iterator[Any] = iter(())
+    reached = None  # the time of the last frame decoded
     for time in times:
         earlier = keys[: bisect.bisect_right(keys, time)] or keys[:1]
         if reached is None or earlier[-1] > reached:
             decoding = decoding_from(container, earlier)
         frame = next((frame for frame in decoding if frame.pts >= time), None)
-        if frame is None or (reached := frame.pts) != time:
+        if frame is None or frame.pts != time:
             raise BadRow("is damaged: some frames can't be decoded")
+        reached = time
         image = converter.reformat(frame, format="rgb24", threads=1).to_image()
         yield image.rotate(frame.rotation, expand=True)  # phones record sideways, and note the turn
 
 
 def decoding_from(container: Any, keys: Sequence[int]) -> Iterator[Any]:
-    """From the last of these key frames, or from an earlier one: in an AVI file a seek can land too late."""
+    """Decode from the last key frame, or an earlier one if the seek lands too late, as in AVI."""
     track = container.streams.video[0]
     for time in [*reversed(keys[-4:]), 0]:
         container.seek(time, stream=track)
         frames = container.decode(track)
-        if (first := next(frames, None)) and first.key_frame and first.pts <= keys[-1]:
+        first = next(frames, None)
+        if first and first.key_frame and first.pts <= keys[-1]:
             return itertools.chain([first], frames)
     return iter(())

@@ -14,28 +14,60 @@ def literal(piece: str) -> str:
     if piece.startswith("["):
         is_currency = piece.startswith("[$")  # or else a colour
         return piece[2:-1].partition("-")[0] if is_currency else ""
-    return piece[1:-1] if piece.startswith('"') else piece[1:] if piece.startswith("\\") else ""
+    if piece.startswith('"'):
+        return piece[1:-1]
+    if piece.startswith("\\"):
+        return piece[1:]
+    return ""  # padding
 
 
 def number(value: float, form: str) -> str | None:
+    """The number as Excel shows it. None for a format that we don't read, such as a fraction."""
     if form in GENERAL:
-        return str(value) if isinstance(value, int) else f"{Decimal(f'{value:.15g}'):f}"
-    sections = form.split(";")
-    chosen = 1 if value < 0 and len(sections) > 1 else 2 if value == 0 and len(sections) > 2 else 0
-    pieces = re.findall(rf"{LITERAL}|[#0][#0,]*(?:\.[#0]+)?|.", sections[chosen])
+        if isinstance(value, int):
+            return str(value)
+        return format(Decimal(f"{value:.15g}"), "f")
+
+    sections = form.split(";")  # for positive numbers, for negative ones, and for zero
+    if value < 0 and len(sections) > 1:
+        section = sections[1]
+    elif value == 0 and len(sections) > 2:
+        section = sections[2]
+    else:
+        section = sections[0]
+    pieces = re.findall(rf"{LITERAL}|[#0][#0,]*(?:\.[#0]+)?|.", section)
     digits = [piece for piece in pieces if piece[0] in "#0"]
     if value == 0 and '"-"' in pieces and not digits:  # the Accounting format
         return "-"
     if len(digits) != 1 or digits[0].endswith(",") or {"E", "e", "/", "?"} & set(pieces):
         return None
-    whole, _, decimals = digits[0].partition(".")
-    amount = Decimal(f"{abs(value):.15g}") * (100 if "%" in pieces else 1)
-    amount = amount.quantize(Decimal(1).scaleb(-len(decimals)), ROUND_HALF_UP, Context(prec=400))
-    before, _, after = f"{amount:{',' if ',' in whole else ''}f}".partition(".")
+
+    amount = Decimal(f"{abs(value):.15g}")
+    if "%" in pieces:
+        amount *= 100
+    text = ""
+    for piece in pieces:
+        if piece in digits:
+            text += figure(amount, piece)
+        elif len(piece) > 1:
+            text += literal(piece)
+        else:
+            text += piece
+    if value < 0 and len(sections) == 1:  # a section for negative numbers has its own sign
+        return "-" + text.strip()
+    return text.strip()
+
+
+def figure(amount: Decimal, pattern: str) -> str:
+    """In a pattern such as #,##0.00, a 0 always shows a digit, and a # only one that matters."""
+    whole, _, decimals = pattern.partition(".")
+    last_place = Decimal(1).scaleb(-len(decimals))
+    rounded = amount.quantize(last_place, ROUND_HALF_UP, Context(prec=400))
+    written = format(rounded, ",f" if "," in whole else "f")
+    before, _, after = written.partition(".")
+    before = before.lstrip("0").zfill(whole.count("0"))
     after = after.rstrip("0").ljust(decimals.count("0"), "0")
-    figure = before.lstrip("0").zfill(whole.count("0")) + (f".{after}" if decimals else "")
-    text = "".join(figure if p in digits else literal(p) if len(p) > 1 else p for p in pieces)
-    return ("-" if value < 0 and chosen == 0 else "") + text.strip()
+    return f"{before}.{after}" if decimals else before
 
 
 def depends_on_country(form: str) -> bool:

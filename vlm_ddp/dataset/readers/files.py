@@ -32,7 +32,7 @@ class Rows:
 
     @property
     def arrow(self) -> pa.Table:
-        """`datasets` wraps it in order to pickle it as a list of files, but slicing the wrapper is slow."""
+        """The table without the wrapper of `datasets`, which pickles well but slices slowly."""
         return getattr(self.table, "table", self.table)
 
     def __len__(self) -> int:
@@ -75,9 +75,10 @@ class Rows:
     @cached_property
     def image_column(self) -> str | None:
         """The column that holds image bytes, if any."""
-        return next(
-            (column.name for column in self.table.schema if "binary" in str(column.type)), None
-        )
+        for column in self.table.schema:
+            if "binary" in str(column.type):
+                return column.name
+        return None
 
 
 def class_name(value: Any, names: list[str]) -> Any:
@@ -100,16 +101,22 @@ def read(path: Path, columns: Sequence[str] = (), format_1: bool = False) -> Row
     known = KNOWN_COLUMNS | set(map(plain, columns))
     try:
         if suffix == ".xlsx":
-            table, numbers, notes = sheets.read_xlsx(path, known, format_1)
+            contents = sheets.read_xlsx(path, known, format_1)
         elif suffix in SHEETS:
-            table, numbers, notes = sheets.read_csv(path, known, MAX_ROW_BYTES, format_1)
+            contents = sheets.read_csv(path, known, MAX_ROW_BYTES, format_1)
         else:
-            table, numbers, notes = json_rows.read(path, known, format_1)
+            contents = json_rows.read(path, known, format_1)
     except UnicodeDecodeError as error:
         raise not_utf8(path, error) from None
     except OSError as error:
         raise UserError(f"{path}: {error.strerror or first_line(error)}") from None
-    return Rows(table, numbers, suffix not in SHEETS, notes, format_1=format_1)
+    return Rows(
+        contents.table,
+        contents.numbers,
+        json_lines=suffix not in SHEETS,
+        notes=contents.notes,
+        format_1=format_1,
+    )
 
 
 def not_utf8(path: Path, error: UnicodeDecodeError) -> UserError:

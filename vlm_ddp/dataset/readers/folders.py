@@ -28,14 +28,18 @@ class Chosen(list[Path]):
 
 def splits(folder: Path, format_1: bool) -> dict[str, list[Path]]:
     found = find(folder, format_1)
-    for own in found.values():
-        if len({file.suffix.lower() for file in own}) > 1:
-            both = f"{own[0].name}, {own[-1].name}"
+    used = set()
+    for paths in found.values():
+        if len({file.suffix.lower() for file in paths}) > 1:
+            both = f"{paths[0].name}, {paths[-1].name}"
             raise UserError(f"{folder} holds one split in several formats ({both}); pass one file")
-    used = {path for own in found.values() for path in own}
-    near = [*tables_in(folder), *(file for own in subfolders(folder) for file in tables_in(own))]
-    unused = [file for file in near if file not in used and file.name not in SAVED]
-    unused += [own for own in subfolders(folder) if own not in used and is_saved(own)]
+        used.update(paths)
+    children = subfolders(folder)
+    tables = tables_in(folder)
+    for child in children:
+        tables += tables_in(child)
+    unused = [file for file in tables if file not in used and file.name not in SAVED]
+    unused += [child for child in children if child not in used and is_saved(child)]
     names = [path.relative_to(folder) for path in unused]
     notes = left_out(folder, "data file", "that no split uses", names)
     in_order = [split for split in (*SPLIT_NAMES, "all") if split in found]
@@ -69,7 +73,7 @@ def find(folder: Path, format_1: bool) -> dict[str, list[Path]]:
         return found
     if len(tables) == 1:
         return {"all": tables}
-    saved = [own for own in subfolders(folder) if is_saved(own)]
+    saved = [child for child in subfolders(folder) if is_saved(child)]
     if len(saved) == 1 and not tables:
         return {"all": saved}
     if has_captions(folder):
@@ -90,23 +94,24 @@ def split_of(name: str) -> str | None:
 def split_folders(folder: Path, alone: bool) -> dict[str, list[Path]]:
     """Unless they are `alone`, such folders may just hold the images of a data file above them."""
     found: dict[str, list[Path]] = {}
-    for own in subfolders(folder):
-        split, tables = split_of(own.name), tables_in(own)
+    for child in subfolders(folder):
+        split = split_of(child.name)
         if not split:
             continue
-        if is_saved(own):
-            paths = [own]
+        tables = tables_in(child)
+        if is_saved(child):
+            paths = [child]
         elif len(tables) == 1 or {file.suffix for file in tables} == {".parquet"}:
             paths = tables
-        elif alone and has_captions(own):
-            paths = [own]
+        elif alone and has_captions(child):
+            paths = [child]
         elif alone and tables:
             names = listed([file.name for file in tables])
-            raise UserError(f"{own} has several data files ({names}); pass one file")
+            raise UserError(f"{child} has several data files ({names}); pass one file")
         else:
             continue
         if split in found:
-            raise UserError(f"{folder} has two folders for the split {split}; rename {own.name}")
+            raise UserError(f"{folder} has two folders for the split {split}; rename {child.name}")
         found[split] = paths
     return found
 
@@ -162,20 +167,22 @@ def pair_captions(folder: Path) -> tuple[dict[Path, Path | None], list[Path]]:
 
 
 def has_captions(folder: Path) -> bool:
-    return any(pair_captions(folder)[0].values())
+    pairs, _ = pair_captions(folder)
+    return any(pairs.values())
 
 
 def read_captions(folder: Path) -> files.Rows:
     pairs, texts = pair_captions(folder)
-    rows, bare = [], []
+    rows = []
+    uncaptioned = []
     for image, text in pairs.items():
         caption = read_text(folder / text).strip() if text else ""
         if caption:
             rows.append({"image": str(image), "caption": caption})
         else:
-            bare.append(image)
+            uncaptioned.append(image)
     notes = [f"{folder}: each image's caption is the .txt file of the same name."]
-    notes += left_out(folder, "image", "without a text", bare)
+    notes += left_out(folder, "image", "without a text", uncaptioned)
     notes += left_out(folder, "text", "without an image", sorted(set(texts) - set(pairs.values())))
     return files.from_objects(rows, notes)
 

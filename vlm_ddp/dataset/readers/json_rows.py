@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 import pyarrow as pa
 
+from vlm_ddp.dataset.readers.notes import Contents
 from vlm_ddp.dataset.rows.columns import plain
 from vlm_ddp.util.errors import BadRow, UserError
 
@@ -25,29 +27,37 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 NUMBERS_AS_TEXT: dict[str, Any] = {"parse_float": str, "parse_int": str, "parse_constant": str}
 AS_TYPED = json.JSONDecoder(object_pairs_hook=without_repeats, **NUMBERS_AS_TEXT)  # 9.00, not 9.0
 LAST_KEY_WINS = json.JSONDecoder(**NUMBERS_AS_TEXT)
-COMMA, COLON = re.compile(r"\s*,?\s*"), re.compile(r"\s*:?\s*")
-Member = tuple[str, list[str]]  # an object's key, and the texts of its items if it holds a list
+COMMA = re.compile(r"\s*,?\s*")
+COLON = re.compile(r"\s*:?\s*")
+
+
+class Member(NamedTuple):
+    """One key of a JSON object."""
+
+    key: str
+    items: list[str]  # the text of each item, if the key holds a list
 
 
 def table(texts: list[str]) -> pa.Table:
     return pa.table({"json": pa.array(texts, pa.large_string())})
 
 
-def read(path: Path, known: set[str], format_1: bool) -> tuple[pa.Table, Any, list[str]]:
-    """(texts, line numbers if any, notes). People give every layout to files of either suffix."""
+def read(path: Path, known: set[str], format_1: bool) -> Contents:
+    """The content decides the layout, since people use either suffix for any of them."""
     with path.open(encoding="utf-8-sig") as file:
         filled = (line.strip() for line in iter(file.readline, "") if not line.isspace())
-        first, second = next(filled, ""), next(filled, "")
+        first = next(filled, "")
+        second = next(filled, "")
         file.seek(0)
         indented = first.endswith(("{", "[")) or second.startswith('"')
         json_lines = not first.startswith("{") or (second and is_json(first))
         try:
             if first.startswith("["):
-                return table(whole_array(file.read())), None, []
+                return Contents(table(whole_array(file.read())), None, [])
             if not json_lines and not format_1:
                 try:
                     texts, notes = unwrapped(path, file.read(), known)
-                    return table(texts), None, notes
+                    return Contents(table(texts), None, notes)
                 except (json.JSONDecodeError, RecursionError):
                     if indented:  # else it is JSON Lines with a bad first row
                         raise
@@ -56,7 +66,7 @@ def read(path: Path, known: set[str], format_1: bool) -> tuple[pa.Table, Any, li
         except RecursionError:
             raise UserError(f"{path}: the JSON is nested too deeply") from None
         file.seek(0)
-        return *lines_of(file), []
+        return lines_of(file)
 
 
 def is_json(text: str) -> bool:
@@ -67,14 +77,16 @@ def is_json(text: str) -> bool:
     return True
 
 
-def lines_of(file: TextIO) -> tuple[pa.Table, np.ndarray]:
-    chunks, numbers, start = [table([])], [np.zeros(0, np.int64)], 1
+def lines_of(file: TextIO) -> Contents:
+    chunks = [table([])]
+    numbers = [np.zeros(0, np.int64)]
+    start = 1
     while lines := file.readlines(2**24):
         filled = [n for n, line in enumerate(lines) if not line.isspace()]
         chunks.append(table([lines[n] for n in filled]))
         numbers.append(np.array(filled, np.int64) + start)
         start += len(lines)
-    return pa.concat_tables(chunks), np.concatenate(numbers)
+    return Contents(pa.concat_tables(chunks), np.concatenate(numbers), [])
 
 
 def skip(gap: re.Pattern[str], content: str, position: int) -> int:
@@ -86,7 +98,7 @@ def array_at(content: str, start: int) -> tuple[list[str], int]:
     items = []
     position = skip(COMMA, content, start + 1)
     while not content.startswith("]", position):
-        end = LAST_KEY_WINS.raw_decode(content, position)[1]
+        _, end = LAST_KEY_WINS.raw_decode(content, position)
         items.append(content[position:end])
         position = skip(COMMA, content, end)
     return items, position + 1
@@ -102,8 +114,9 @@ def object_at(content: str, start: int) -> tuple[list[Member], int]:
         if content.startswith("[", position):
             items, end = array_at(content, position)
         else:
-            items, end = [], LAST_KEY_WINS.raw_decode(content, position)[1]
-        members.append((str(key), items))
+            items = []
+            _, end = LAST_KEY_WINS.raw_decode(content, position)
+        members.append(Member(str(key), items))
         position = skip(COMMA, content, end)
     return members, position + 1
 
@@ -126,7 +139,7 @@ def unwrapped(path: Path, content: str, known: set[str]) -> tuple[list[str], lis
     members, end = object_at(content, content.index("{"))
     refuse_more(content, end)
 
-    def is_row(keys: Any) -> bool:
+    def is_row(keys: Iterable[str]) -> bool:
         return any(plain(key) in known and plain(key) != "id" for key in keys)
 
     lists = [(key, items) for key, items in members if items and items[0].startswith("{")]

@@ -1,8 +1,18 @@
-"""Name what was left out, without filling the screen."""
+"""What a reader returns, and its notes on what it left out."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-NAMED = 10
+import numpy as np
+import pyarrow as pa
+
+NAMED = 10  # a longer list is cut, so that it doesn't fill the screen
+
+
+class Contents(NamedTuple):
+    table: pa.Table
+    numbers: np.ndarray | None  # of each row, as an editor shows it
+    notes: list[str]
 
 
 def listed(names: Sequence[object]) -> str:

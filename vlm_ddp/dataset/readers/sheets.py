@@ -5,13 +5,14 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from vlm_ddp.dataset.media import images, video
-from vlm_ddp.dataset.readers.notes import left_out
+from vlm_ddp.dataset.readers.notes import Contents, left_out
 from vlm_ddp.dataset.rows.columns import plain
 from vlm_ddp.util.errors import UserError
 
@@ -19,13 +20,22 @@ HEADER_WITHIN = 50  # rows
 MEDIA = (*images.SUFFIXES, *video.SUFFIXES)
 ANSWER_SHEET = ["image", "page"]  # the first columns of the answers.csv that evaluate.py writes
 Row = Sequence[str]
-Result = tuple[pa.Table, np.ndarray, list[str]]  # the table, each row's number, and notes
 
 
-def header_row(rows: Sequence[Row], known: set[str]) -> tuple[int, int]:
-    """(known names, index) of the first row with the most known names. Titles may be above it."""
-    counts = [len(set(map(plain, row)) & known) if sum(map(bool, row)) > 1 else 0 for row in rows]
-    return (max(counts), counts.index(max(counts))) if counts else (0, 0)
+class Header(NamedTuple):
+    known_names: int  # how many of its cells are column names that we know
+    position: int  # among the rows, from 0
+
+
+def header_row(rows: Sequence[Row], known: set[str]) -> Header:
+    """The first row with the most known names. Titles may be above it."""
+    best = Header(known_names=0, position=0)
+    for position, row in enumerate(rows):
+        filled = [cell for cell in row if cell]
+        known_names = len({plain(cell) for cell in row} & known)
+        if len(filled) > 1 and known_names > best.known_names:
+            best = Header(known_names, position)
+    return best
 
 
 def no_header(path: Path) -> UserError:
@@ -35,13 +45,13 @@ def no_header(path: Path) -> UserError:
     )
 
 
-def read_csv(path: Path, known: set[str], max_bytes: int, format_1: bool) -> Result:
+def read_csv(path: Path, known: set[str], max_bytes: int, format_1: bool) -> Contents:
     csv.field_size_limit(max_bytes)
     with path.open(encoding="utf-8-sig", newline="") as file:
         top = [file.readline() for _ in range(HEADER_WITHIN)]
         # The separator is the one that splits the header into known names, whatever the values.
         cut = {separator: [rough_cells(line, separator) for line in top] for separator in ",\t;|"}
-        separator = max(cut, key=lambda separator: header_row(cut[separator], known)[0])
+        separator = max(cut, key=lambda separator: header_row(cut[separator], known).known_names)
         names, skipped = header_row(cut[separator], known)
         if not names:
             raise no_header(path)
@@ -63,7 +73,7 @@ def rough_cells(line: str, separator: str) -> list[str]:
     return [cell.strip('" \r\n') for cell in line.split(separator)]
 
 
-def read_xlsx(path: Path, known: set[str], format_1: bool) -> Result:
+def read_xlsx(path: Path, known: set[str], format_1: bool) -> Contents:
     from vlm_ddp.dataset.readers import xlsx
 
     book = xlsx.read(path, format_1)
@@ -85,18 +95,20 @@ def read_xlsx(path: Path, known: set[str], format_1: bool) -> Result:
             f"2018-03-05 ({len(sheet.iso_dates):,} in all, from cell {sheet.iso_dates[0]}). "
             "For another form, give them a format such as d/m/yyyy."
         )
-    return table, numbers, notes
+    return Contents(table, numbers, notes)
 
 
 def data_sheet(path: Path, book: dict[str, list[list[str]]], known: set[str]) -> tuple[str, int]:
     """The name of the one sheet that holds the data, and the index of its header."""
-    starts, evidence = {}, {}
+    starts = {}
+    evidence = {}
     for name, rows in book.items():
         names, start = header_row(rows[:HEADER_WITHIN], known)
         if names:  # a sheet of notes may use a word such as "Image" too, but lists no files
             below = rows[start + 1 : start + HEADER_WITHIN]
             lists_files = any(kind(cell) == "file" for row in below for cell in row)
-            starts[name], evidence[name] = start, (lists_files, lists_files or names > 1)
+            starts[name] = start
+            evidence[name] = (lists_files, lists_files or names > 1)
     if not starts:
         raise no_header(path)
     best = [name for name in starts if evidence[name] == max(evidence.values())]
@@ -121,7 +133,7 @@ def fill_merged(rows: list[list[str]], merged: Iterable[Sequence[int]], header: 
 
 def to_table(
     path: Path, above: Sequence[Row], numbered: Iterator[tuple[int, Row]], format_1: bool
-) -> Result:
+) -> Contents:
     """`numbered` starts with the header."""
     header = list(next(numbered)[1])
     names = [name.strip() for name in header]
@@ -141,7 +153,7 @@ def to_table(
         if names[:2] == ANSWER_SHEET:
             notes += restore_formulas(path, names, columns)
     table = pa.table({name: column for name, column in zip(names, columns, strict=True) if name})
-    return table, numbers, notes
+    return Contents(table, numbers, notes)
 
 
 def read_columns(
@@ -168,7 +180,8 @@ def read_columns(
                         f"{no_name(n, row[n])}. Put quotes around a value that holds the "
                         "separator"
                     )
-            row = [*row, *[""] * width][:width]
+            padded = list(row) + [""] * width
+            row = padded[:width]
         numbers.append(number)
         cells.extend(row)
         if len(cells) > 2**18:

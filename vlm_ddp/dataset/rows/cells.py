@@ -59,11 +59,12 @@ def from_sheet(role: str, column: str, value: str, reading: Reading) -> Any:
     """A sheet has no lists, so they come as JSON. A single 'answer' is always text."""
     if not value.startswith("["):
         return value
-    listed = role in ("image", "video", "messages", "texts", "history")
-    listed = listed or plain(column) in ("answers", "captions")
-    if listed or re.match(r'\[\s*\{\s*"(role|content)"', value):
+    list_role = role in ("image", "video", "messages", "texts", "history")
+    list_column = plain(column) in ("answers", "captions")
+    if list_role or list_column or re.match(r'\[\s*\{\s*"(role|content)"', value):
+        decoder = LAST_KEY_WINS if reading.format_1 else AS_TYPED
         try:
-            return (LAST_KEY_WINS if reading.format_1 else AS_TYPED).decode(value)
+            return decoder.decode(value)
         except ValueError:
             if role not in ("image", "video"):  # a file's name may start with a bracket
                 raise BadRow(

@@ -10,6 +10,7 @@ from vlm_ddp.dataset.example import Example
 from vlm_ddp.util.errors import BadRow
 
 Layout = dict[str, list[str]]  # a role, and the columns that have it
+Parser = Callable[[Any, "Reading"], list[Example]]  # turns a row into its examples
 
 # A role, and the column names that have it, the likeliest first.
 ROLES = {
@@ -44,11 +45,13 @@ ANSWER_BESIDE_QUESTION = ("label", "labels", "suffix", "target", "solution", "gr
 
 # Columns that only describe a row, and so make no other reading likelier.
 METADATA = re.compile(
-    r"(data)?(source|split)|width|height|licen[sc]e|url|meta(data)?|index|(image|doc|question|sample|uu?)?id"
+    r"(data)?(source|split)|width|height|licen[sc]e|url|meta(data)?|index"
+    r"|(image|doc|question|sample|uu?)?id"
 )
 # Columns by which other trainers and benchmarks change the prompt, the media or the loss.
 UNSUPPORTED = {
-    r"choices|options|candidates|(option|choice)[a-e\d]|hint|context|passage": "belongs in the question",
+    r"choices|options|candidates|(option|choice)[a-e\d]": "belongs in the question",
+    r"hint|context|passage": "belongs in the question",
     r"objects": "fills placeholders such as <bbox>; write the boxes out as the model spells them",
     r"tools|functions|toolcalls|functioncall": "describes tools, which are not supported",
     r"audios?|audiopath": "holds sound, which is not supported",
@@ -56,7 +59,8 @@ UNSUPPORTED = {
     r"chosen\w*|rejected\w*|(positive|negative)messages": "holds a preference, not an answer",
     r"(sample)?weight|loss(scale|weight|mask)?|completionmask|traindetail": "weights the loss",
     r"reasoning(content)?|thinking|chattemplatekwargs": "changes the text of the conversation",
-    r"(min|max)pixels|resized\w+|nframes|video(start|end)": "changes the media, which flags do here",
+    r"(min|max)pixels|resized\w+": "changes the media, which flags do here",
+    r"nframes|video(start|end)": "changes the media, which flags do here",
 }
 
 
@@ -82,7 +86,7 @@ class Reading:
     prompts: tuple[str, ...] = ()  # for captions, which come without a question
     sheet: bool = False  # cells hold text only, and unknown columns are fields
     confined: tuple[str, ...] = ()  # if any, image paths may not leave these folders
-    parse: Callable[[Any, "Reading"], list[Example]] | None = None  # a task's own format
+    parse: Parser | None = None  # a task's own format
     ignored: tuple[str, ...] = ()  # columns and keys that the user has set aside
     skip_empty_cells: bool = False
     format_1: bool = False  # see format_1.py
@@ -96,7 +100,8 @@ class Reading:
     def layout(self, names: tuple[str, ...]) -> Layout:
         """Rows mostly share their names, so this is worked out once."""
         if names not in self.layouts:
-            self.layouts[names] = self.find_layout([n for n in names if not self.ignores(n)])
+            wanted = [name for name in names if not self.ignores(name)]
+            self.layouts[names] = self.find_layout(wanted)
         return self.layouts[names]
 
     def find_layout(self, names: list[str]) -> Layout:
@@ -125,7 +130,9 @@ class Reading:
             if plain(name) not in by_plain:
                 raise BadRow(f"there is no column {name!r}; the columns are {', '.join(names)}")
         free = by_plain.keys() - set(map(plain, named))
-        layout = {role: [by_plain[n] for n in usual if n in free] for role, usual in ROLES.items()}
+        layout = {}
+        for role, usual_names in ROLES.items():
+            layout[role] = [by_plain[name] for name in usual_names if name in free]
         for role, name in self.columns.items():
             layout[role] = [by_plain[plain(name)]]
         if "image" in self.columns and "video" not in self.columns:
@@ -144,14 +151,15 @@ class Reading:
         if not layout["messages"] and not layout["texts"]:
             questions = layout["question"] or unclaimed(*QUESTION_BESIDE_ANSWER)
             answers = layout["answer"] or unclaimed(*ANSWER_BESIDE_QUESTION)
-            others = set(telling(without_role(layout, names))) - {*questions, *answers}
+            others = set(without_metadata(without_role(layout, names))) - {*questions, *answers}
             if self.sheet and others and not layout["question"] and not layout["answer"]:
                 return  # 'Prefix' and 'Suffix' are fields here, like their neighbours
             if questions and answers:
                 if layout["caption"] and not layout["answer"]:
                     answers = answers + layout["caption"]  # either could be it: both must agree
                     layout["caption"] = []
-                layout["question"], layout["answer"] = questions, answers
+                layout["question"] = questions
+                layout["answer"] = answers
             elif not questions and not layout["answer"] and not layout["caption"]:
                 layout["donut"] = unclaimed("groundtruth")
         if layout["question"]:
@@ -163,7 +171,8 @@ class Reading:
     def add_fields(self, layout: Layout, names: list[str]) -> None:
         """In a sheet without questions, each column but those that find the page is a field."""
         if not self.format_1:
-            layout["image"], layout["video"] = layout["image"][:1], layout["video"][:1]
+            layout["image"] = layout["image"][:1]
+            layout["video"] = layout["video"][:1]
             for role in ("id", "system", "page"):
                 for name in layout[role]:
                     if role not in self.columns and plain(name) in ("id", "system", "pages"):
@@ -180,10 +189,9 @@ class Reading:
         """Beside other columns, 'text' is as often a question or a field as it is the answer."""
         if layout["answer"] or layout["messages"] or layout["texts"] or "caption" in self.columns:
             return
-        others = telling(without_role(layout, names))
-        asked = [name for name in layout["id"] if plain(name) == "questionid"]
+        others = without_metadata(without_role(layout, names))
         if not layout["question"]:
-            others += asked
+            others += [name for name in layout["id"] if plain(name) == "questionid"]
         if [plain(name) for name in layout["caption"]] == ["text"] and others:
             name = layout["caption"][0]
             raise BadRow(
@@ -197,5 +205,5 @@ def without_role(layout: Layout, names: list[str]) -> list[str]:
     return [name for name in names if name not in taken]
 
 
-def telling(names: list[str]) -> list[str]:
+def without_metadata(names: list[str]) -> list[str]:
     return [name for name in names if not METADATA.fullmatch(plain(name))]

@@ -45,7 +45,7 @@ def parse(
             raise BadRow("its 'system' column and its system message differ; keep one")
         system = messages.pop(0).text
     speakers = [message.speaker for message in messages]
-    if not speakers or any(who != ("user", "assistant")[n % 2] for n, who in enumerate(speakers)):
+    if not speakers or not alternate(speakers):
         found = ", ".join(speakers) or "be empty"
         raise BadRow(f"turns must alternate from user to assistant, not {found}")
     if speakers[-1] == "user":  # unlabelled
@@ -60,7 +60,7 @@ def parse(
     if not all(reply.text for reply in replies[:-1]):
         raise BadRow("a turn is empty")
 
-    untrained = tuple(n for n, reply in enumerate(replies) if not reply.trains)
+    untrained = tuple(turn for turn, reply in enumerate(replies) if not reply.trains)
     if untrained:
         reading.notes["answers are marked as not to be trained on"] += len(untrained)
     if len(untrained) == len(replies):
@@ -72,11 +72,16 @@ def parse(
     return [example.until(last)]
 
 
+def alternate(speakers: list[str]) -> bool:
+    return set(speakers[::2]) <= {"user"} and set(speakers[1::2]) <= {"assistant"}
+
+
 def merged(messages: list[Message]) -> list[Message]:
     """Messages of the user, or of the system, that follow each other are one turn."""
     turns: list[Message] = []
     for message in messages:
-        if turns and turns[-1].speaker == message.speaker != "assistant":
+        same_speaker = turns and turns[-1].speaker == message.speaker
+        if same_speaker and message.speaker != "assistant":
             beside_image = turns[-1].text.endswith(IMAGE) or message.text.startswith(IMAGE)
             turns[-1].text += message.text if beside_image else "\n" + message.text
         else:
@@ -121,9 +126,11 @@ def place_images(questions: list[str], images: tuple[Media, ...]) -> list[str]:
 
 
 def without_gap(question: str) -> str:
-    """What follows images that open a turn is up to the model's template, so "<image>\\n" is one."""
+    """Drop the white space after images that open a turn: the model's template adds its own."""
     words = question.lstrip(IMAGE + " \n\t")
-    return question if IMAGE in words else IMAGE * question.count(IMAGE) + words
+    if IMAGE in words:
+        return question
+    return IMAGE * question.count(IMAGE) + words
 
 
 def llava_order(question: str, reading: Reading) -> str:
@@ -189,7 +196,8 @@ def read_part(part: Any, inline: list[Media], reading: Reading) -> str:
         if isinstance(part.get("image_url"), dict):
             check_keys(part["image_url"], ("url",), "an image part", reading)
         held = [part[key] for key in IMAGE_KEYS if part.get(key)]
-        inline += [cells.picture(image, None, reading) for image in held[:1]]
+        if held:
+            inline.append(cells.picture(held[0], None, reading))
         return IMAGE
     if kind == "video":
         check_keys(part, ("type", "video", "path", "url"), "a video part", reading)

@@ -16,7 +16,8 @@ class Number(str):
 
 def as_json(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{as_json(k)}: {as_json(v)}" for k, v in value.items()) + "}"
+        members = [f"{as_json(key)}: {as_json(item)}" for key, item in value.items()]
+        return "{" + ", ".join(members) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(as_json, value)) + "]"
     return str(value) if isinstance(value, Number) else json.dumps(value, ensure_ascii=False)
@@ -41,11 +42,14 @@ def questions_and_answers(cell: Any, reading: Reading) -> list[tuple[str, Any]]:
     answers: dict[str, list[Any]] = {}  # Donut repeats a question for each accepted answer
     for parse in parses:
         if parse.keys() == {"question", "answer"}:
-            question, answer = str(parse["question"]), parse["answer"]
+            question = str(parse["question"])
+            answer = parse["answer"]
         elif parse.keys() == {"text_sequence"}:
-            question, answer = TEXT_PROMPT, parse["text_sequence"]
+            question = TEXT_PROMPT
+            answer = parse["text_sequence"]
         else:
-            question, answer = RECORD_PROMPT, as_json(parse)
+            question = RECORD_PROMPT
+            answer = as_json(parse)
         if reading.prompts and question in (RECORD_PROMPT, TEXT_PROMPT):
             question = reading.prompts[0]
         answers.setdefault(question, []).append(answer)

@@ -1,6 +1,7 @@
 """How the runs of checkpoint format 1 read their rows.
 
-Such a run must go on with the examples that it had, so this file never changes. No new run uses it.
+Such a run must go on with the examples that it had, so what this file returns must never change.
+No new run uses it.
 """
 
 from typing import Any
@@ -29,9 +30,11 @@ def parse(row: Any, reading: Reading) -> list[Example]:
     answer = values.get("answer", values.get("caption"))
     if "fields" in layout:
         filled = [column for column in layout["fields"] if text(row[column])]
-        examples = [single(images, formats.field_question(c), row[c], system) for c in filled]
-        for example, column in zip(examples, filled, strict=True):
+        examples = []
+        for column in filled:
+            example = single(images, formats.field_question(column), row[column], system)
             example.field = column
+            examples.append(example)
         return examples
     if "texts" in values:
         pairs = as_list(values["texts"])
@@ -85,14 +88,14 @@ def conversation(
     images: tuple[Media, ...], raw_messages: list[Any], system: str, reading: Reading
 ) -> Example:
     inline: list[Media] = []
-    said = [message(raw, inline, reading) for raw in raw_messages]
+    messages = [message(raw, inline, reading) for raw in raw_messages]
     images = images or tuple(inline)
-    if said and said[0][0] == "system":
-        system = said.pop(0)[1]
-    if not said or any(who != ("user", "assistant")[n % 2] for n, (who, _) in enumerate(said)):
+    if messages and messages[0].speaker == "system":
+        system = messages.pop(0).text
+    if not messages or not conversations.alternate([turn.speaker for turn in messages]):
         raise BadRow("turns must alternate from user to assistant")
-    questions = [words for _, words in said[::2]]
-    replies = [words for _, words in said[1::2]]
+    questions = [turn.text for turn in messages[::2]]
+    replies = [turn.text for turn in messages[1::2]]
     replies += [""] * (len(questions) - len(replies))
     if any(IMAGE in words for words in (system, *replies)):
         raise BadRow("only the user's turns may hold images")
@@ -103,21 +106,25 @@ def conversation(
     if not all(replies[:-1]) or not all(questions):
         raise BadRow("a turn is empty")
     turns = tuple(zip(map(images_first, questions), replies, strict=True))
-    return Example(images, turns, (replies[-1],) if replies[-1] else (), system)
+    answers = (replies[-1],) if replies[-1] else ()
+    return Example(images, turns, answers, system)
 
 
-def message(raw: Any, inline: list[Media], reading: Reading) -> tuple[str, str]:
-    role = str(raw.get("role") or raw.get("from")).strip().lower() if isinstance(raw, dict) else ""
+def message(raw: Any, inline: list[Media], reading: Reading) -> conversations.Message:
+    role = ""
+    if isinstance(raw, dict):
+        role = str(raw.get("role") or raw.get("from")).strip().lower()
     if role not in SPEAKERS:
         raise BadRow(f"a message needs a role of {', '.join(SPEAKERS)}")
     content = raw.get("content", raw.get("value"))
     if not isinstance(content, list):
-        return conversations.SPEAKERS[role], text(content)
+        return conversations.Message(conversations.SPEAKERS[role], text(content))
     words = ""
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind == "text":
-            words += "\n" if words and not words.endswith(IMAGE) else ""
+            if words and not words.endswith(IMAGE):
+                words += "\n"
             words += text(part.get("text"))
         elif kind in ("image", "image_url", "video"):
             keys = ("video", "path") if kind == "video" else conversations.IMAGE_KEYS
@@ -125,11 +132,12 @@ def message(raw: Any, inline: list[Media], reading: Reading) -> tuple[str, str]:
             words += conversations.read_part(known, inline, reading)
         else:
             raise BadRow(f"content of type {kind!r} is not supported")
-    return conversations.SPEAKERS[role], words
+    return conversations.Message(conversations.SPEAKERS[role], words)
 
 
 def images_first(question: str) -> str:
-    marks, middle = question.count(IMAGE), question.strip(IMAGE + " \n\t")
+    marks = question.count(IMAGE)
+    middle = question.strip(IMAGE + " \n\t")
     if marks > 1 and IMAGE in middle:
         return question
     return IMAGE * marks + middle.replace(IMAGE, "")

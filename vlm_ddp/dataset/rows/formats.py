@@ -50,7 +50,8 @@ def parse(row: Any, reading: Reading) -> list[Example]:
         examples = [from_caption(row, values, images, system, reading)]
     else:
         raise BadRow(
-            f"no known format has the columns {', '.join(row)}; name them with --columns or --fields"
+            f"no known format has the columns {', '.join(row)}; "
+            "name them with --columns or --fields"
         )
 
     for role in values.keys() - {"image", "video", "page"}:  # what the format didn't take
@@ -73,9 +74,8 @@ def by_role(row: Any, reading: Reading) -> tuple[Row, tuple[Media, ...]]:
             continue
         filled = {name: row[name] for name in columns if row[name] is not None and row[name] != ""}
         if reading.sheet:
-            filled = {
-                name: cells.from_sheet(role, name, value, reading) for name, value in filled.items()
-            }
+            for name, value in filled.items():
+                filled[name] = cells.from_sheet(role, name, value, reading)
         if len(filled) > 1 and not reading.format_1:
             check_agreement(role, filled, reading)
         if filled:
@@ -87,9 +87,9 @@ def by_role(row: Any, reading: Reading) -> tuple[Row, tuple[Media, ...]]:
             f"the {media_columns[0]!r} cell is empty; for a row of text alone, write [] there"
         )
     if values.get("video") and values.get("image"):
-        image, video = layout["image"][0], layout["video"][0]
         raise BadRow(
-            f"it has an image and a clip; choose with --columns image={image} or --columns video={video}"
+            f"it has an image and a clip; choose with --columns image={layout['image'][0]} "
+            f"or --columns video={layout['video'][0]}"
         )
     if values.get("video"):
         return values, cells.clips(values["video"], reading)
@@ -131,15 +131,19 @@ def refuse_unclaimed_image(row: Row, layout: Layout) -> None:
     """Rows of text alone are allowed, so an image under an unusual name would be left out."""
     for name in layout.get("unused", ()):
         for value in as_list(row[name]):
-            named = isinstance(value, str) and (
-                MEDIA_FILE.fullmatch(value) or value.startswith("data:image/")
-            )
-            embedded = isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)
-            if (named or embedded) and plain(name) not in KNOWN_COLUMNS:
+            if looks_like_image(value) and plain(name) not in KNOWN_COLUMNS:
                 raise BadRow(
                     f"the column {name!r} seems to hold the image; pass --columns image={name}, "
                     f"or --ignore-columns {name}"
                 )
+
+
+def looks_like_image(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(MEDIA_FILE.fullmatch(value)) or value.startswith("data:image/")
+    if isinstance(value, dict):
+        return "bytes" in value
+    return isinstance(value, bytes)
 
 
 def is_desirable(values: Row, layout: Layout, reading: Reading) -> bool:
@@ -173,10 +177,11 @@ def from_fields(
                 reading.notes["empty cells ask no question"] += 1
                 continue
             example.answers = ("",)
-            reading.notes[
+            note = (
                 f"empty cells under {column!r} mean that the document has none "
                 "(if they are unlabelled, pass --skip-empty-cells)"
-            ] += 1
+            )
+            reading.notes[note] += 1
         examples.append(example)
     return examples
 
@@ -246,7 +251,8 @@ def from_caption(
 ) -> Example:
     if "caption" not in reading.layout(tuple(row)) and not reading.prompts:
         raise BadRow(
-            "there is an answer but no question; pass --columns question=NAME, --prompts-file or --fields"
+            "there is an answer but no question; "
+            "pass --columns question=NAME, --prompts-file or --fields"
         )
     if not images:
         raise BadRow(f"a caption needs an image, but the row has only {', '.join(row)}")
@@ -255,8 +261,10 @@ def from_caption(
 
 
 def caption_prompt(caption: Any, reading: Reading) -> str:
+    """Chosen by a hash of the caption, so that a row always gets the same prompt."""
     prompts = reading.prompts or (CAPTION_PROMPT,)
-    return prompts[zlib.crc32(str(caption).encode(errors="replace")) % len(prompts)]
+    caption_hash = zlib.crc32(str(caption).encode(errors="replace"))
+    return prompts[caption_hash % len(prompts)]
 
 
 def single(images: tuple[Media, ...], question: Any, answer: Any, system: str) -> Example:
@@ -266,20 +274,22 @@ def single(images: tuple[Media, ...], question: Any, answer: Any, system: str) -
 def standing_alone(
     images: tuple[Media, ...], question: str, answer: Any, system: str, marked: bool
 ) -> Example:
-    """One question. Unless the format is `marked`, a lone <image> within a sentence is just text."""
+    """One question. Unless the format is `marked`, a lone <image> in a sentence is just text."""
     if not question:
         raise BadRow("the question is empty")
     mark = conversations.marker(images, question)
-    is_text = mark in question and IMAGE not in question and not marked
-    if (
-        question.startswith(mark)
-        or question.endswith(mark)
-        or question.count(mark) == len(images) > 1
-    ):
-        is_text = False
-    if is_text:
+    if mark in question and not marked and is_just_text(mark, question, len(images)):
         question = IMAGE * len(images) + question
     else:
         (question,) = conversations.place_images([question], images)
     answers = tuple([reference for reference in map(text, as_list(answer)) if reference])
-    return Example(images, ((question, answers[0] if answers else ""),), answers, system)
+    turn = (question, answers[0] if answers else "")
+    return Example(images, (turn,), answers, system)
+
+
+def is_just_text(mark: str, question: str, image_count: int) -> bool:
+    """Whether a question speaks of <image>, as of an HTML tag, and doesn't place an image by it."""
+    if IMAGE in question or question.startswith(mark) or question.endswith(mark):
+        return False
+    one_for_each_image = image_count > 1 and question.count(mark) == image_count
+    return not one_for_each_image
