@@ -125,7 +125,10 @@ def by_place(whole: Examples, ratios: Sequence[float], options: Options) -> np.n
         units = np.array([unit_ids.setdefault(value, len(unit_ids)) for value in values], np.int64)
     distinct, unit_of_example = np.unique(units, return_inverse=True)
     count = len(distinct)
-    held = [max(1, round(count * ratio / sum(ratios))) if ratio else 0 for ratio in ratios[1:]]
+    held = [0] * (len(ratios) - 1)  # the number of units for validation, and for test
+    for side, ratio in enumerate(ratios[1:]):
+        if ratio:
+            held[side] = max(1, round(count * ratio / sum(ratios)))
     shuffled = np.argsort(draw(np.arange(count), "split"))
     position_of_unit = np.argsort(shuffled)
     position = position_of_unit[unit_of_example]

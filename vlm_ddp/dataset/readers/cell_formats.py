@@ -90,6 +90,14 @@ def iso_date(value: datetime.date | datetime.time) -> str:
     return text.removesuffix(":00")
 
 
+def means_minutes(codes: list[str], position: int, format_1: bool) -> bool:
+    """An m is the month, except after hours or before seconds."""
+    around = "".join(codes[max(position - 2, 0) : position + 3])
+    if not format_1:  # words may stand between hours and minutes, as in h"h"mm
+        around = re.sub(rf"{LITERAL}|[^\x00-\x7f]", " ", around)
+    return bool(re.search(r"h\W*m|m\W*s", around))
+
+
 def date(value: datetime.date | datetime.time, form: str, format_1: bool) -> str:
     if isinstance(value, datetime.time):
         value = datetime.datetime.combine(datetime.date(1900, 1, 1), value)
@@ -102,15 +110,15 @@ def date(value: datetime.date | datetime.time, form: str, format_1: bool) -> str
     names = {"yy": "%y", "yyyy": "%Y", "mmm": "%b", "mmmm": "%B", "ddd": "%a", "dddd": "%A"}
     names["am/pm"] = "%p"
     text = ""
-    for n, (piece, code) in enumerate(zip(pieces, codes, strict=True)):
+    for position, (piece, code) in enumerate(zip(pieces, codes, strict=True)):
         if code in names:
             text += value.strftime(names[code])
+        elif code[0] == "m" and means_minutes(codes, position, format_1):
+            text += str(value.minute).zfill(len(code))
         elif code[0] in numbers:
-            around = "".join(codes[max(n - 2, 0) : n + 3])
-            if not format_1:  # words may stand between hours and minutes, as in h"h"mm
-                around = re.sub(rf"{LITERAL}|[^\x00-\x7f]", " ", around)
-            minutes = code[0] == "m" and re.search(r"h\W*m|m\W*s", around)
-            text += str(value.minute if minutes else numbers[code[0]]).zfill(len(code))
+            text += str(numbers[code[0]]).zfill(len(code))
+        elif len(piece) > 1:
+            text += literal(piece)
         else:
-            text += literal(piece) if len(piece) > 1 else piece
+            text += piece
     return text

@@ -204,6 +204,12 @@ def take_question(values: Row) -> str:
     return "\n".join(part for part in parts if part)
 
 
+def take_answer(values: Row) -> Any:
+    if "answer" in values:
+        return values.pop("answer")
+    return values.pop("caption", None)
+
+
 def as_messages(values: Row) -> list[Any]:
     """The formats that hold a conversation, as one list of messages. Takes what it uses."""
     if "messages" in values:
@@ -211,10 +217,11 @@ def as_messages(values: Row) -> list[Any]:
         if not messages or speaker_of(messages[-1]) != "user":
             return messages
     elif isinstance(values.get("question"), list):  # TRL: only the completion trains
-        messages = [
-            message | {"loss": False} if speaker_of(message) == "assistant" else message
-            for message in values.pop("question")
-        ]
+        messages = []
+        for message in values.pop("question"):
+            if speaker_of(message) == "assistant":
+                message = message | {"loss": False}
+            messages.append(message)
     else:
         messages = []
         for pair in as_list(values.pop("history")):
@@ -241,7 +248,7 @@ def from_question(
     inline: list[Media] = []
     question = conversations.expand_tags(take_question(values), inline, reading)
     images = conversations.one_source(images, tuple(inline))
-    answer = values.pop("answer") if "answer" in values else values.pop("caption", None)
+    answer = take_answer(values)
     marked = plain(layout["question"][0]) in MARKED_QUESTIONS
     return standing_alone(images, question, answer, system, marked)
 
@@ -256,7 +263,7 @@ def from_caption(
         )
     if not images:
         raise BadRow(f"a caption needs an image, but the row has only {', '.join(row)}")
-    caption = values.pop("answer") if "answer" in values else values.pop("caption", None)
+    caption = take_answer(values)
     return single(images, caption_prompt(caption, reading), caption, system)
 
 
