@@ -12,8 +12,14 @@ from vlm_ddp import command
 
 def vlm_ddp(*words, cwd=ROOT):
     """Also says which heavy libraries were imported."""
-    report = "atexit.register(lambda: print('imported', {'torch', 'numpy'} & sys.modules.keys(), file=sys.stderr))"
-    code = f"import atexit, sys; sys.path.append({str(ROOT)!r}); {report}; from vlm_ddp.command import main; main()"
+    code = f"""
+import atexit, sys
+sys.path.append({str(ROOT)!r})
+heavy = {{"torch", "numpy"}}
+atexit.register(lambda: print("imported", heavy & sys.modules.keys(), file=sys.stderr))
+from vlm_ddp.command import main
+main()
+"""
     return subprocess.run(
         [sys.executable, "-P", "-c", code, *map(str, words)],
         cwd=cwd,
@@ -25,22 +31,17 @@ def vlm_ddp(*words, cwd=ROOT):
 @pytest.mark.parametrize("name", [*command.COMMANDS, "copy"])
 def test_help_answers_without_loading_a_heavy_library(name):
     done = vlm_ddp(name, "--help")
-    assert (
-        done.returncode == 0
-        and f"usage: vlm-ddp {name}" in done.stdout
-        and "imported set()" in done.stderr
-    )
+    assert done.returncode == 0
+    assert f"usage: vlm-ddp {name}" in done.stdout
+    assert "imported set()" in done.stderr
 
 
 def test_help_is_grouped_and_shows_defaults_and_a_tasks_flags():
     text = " ".join(vlm_ddp("train", "--help").stdout.split())
-    assert (
-        "optimizer: --epochs N passes over the data (default: 10)" in text
-        and "--scores" not in text
-    )
-    assert "video_score: --scores" in " ".join(
-        vlm_ddp("train", "--task", "video_score", "--help").stdout.split()
-    )
+    assert "optimizer: --epochs N passes over the data (default: 10)" in text
+    assert "--scores" not in text
+    text = " ".join(vlm_ddp("train", "--task", "video_score", "--help").stdout.split())
+    assert "video_score: --scores" in text
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,8 @@ def test_a_typing_error_gets_one_line_at_once(words):
 
 def test_a_copy_runs_its_own_edits_and_is_never_overwritten(tiny, docs, tmp_path):
     assert vlm_ddp("copy", tmp_path / "mine").returncode == 0
-    (file := tmp_path / "mine/models.py").write_text(file.read_text() + "\nprint('my models')\n")
+    file = tmp_path / "mine/models.py"
+    file.write_text(file.read_text() + "\nprint('my models')\n")
     assert "exists" in vlm_ddp("copy", tmp_path / "mine").stderr
     words = [
         sys.executable,
@@ -69,10 +71,9 @@ def test_a_long_run_fits_on_a_screen_and_its_log_has_the_rest(tiny, docs, tmp_pa
         tiny("smolvlm"), docs, tmp_path / "run", "--use-lora", "--epochs", 8, "--eval-steps", 1
     )
     output = script("train_ddp.py", *words, "--report-to", "wandb").communicate()[0]
-    ours = r" *\d+%\||Run |Parameters |Data: |wandb has no key|step \d+, |ANLS on |Finished|  python evaluate"
+    ours = r" *\d+%\||Run |Parameters |Data: |wandb has no key"
+    ours += r"|step \d+, |ANLS on |Finished|  python evaluate"
     lines = [line for line in output.splitlines() if line.strip()]
-    assert (
-        all(re.match(ours, line) for line in lines)
-        and len([s for s in lines if "%|" not in s]) <= 20
-    ), output
+    assert all(re.match(ours, line) for line in lines), output
+    assert len([line for line in lines if "%|" not in line]) <= 20, output
     assert (tmp_path / "run/train.log").read_text().count(", docs: loss") == 33

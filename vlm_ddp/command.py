@@ -31,38 +31,39 @@ COMMANDS = {
 
 
 def main() -> None:
-    name, *words = sys.argv[1:] or ["--help"]
+    name, *arguments = sys.argv[1:] or ["--help"]
     with one_line_errors():
         if name in ("-h", "--help"):
             print(__doc__, end="")
         elif name == "--version":
             print(version("vlm-ddp"))
         elif name == "copy":
-            copy(words)
+            copy(arguments)
         elif name in COMMANDS:
-            run(name, words)
+            run(name, arguments)
         else:
             raise UserError(f"there is no command {name!r}, only {', '.join(COMMANDS)} and copy")
 
 
-def run(name: str, words: list[str]) -> None:
-    """Scripts run by their paths: as installed modules, `data` and `evaluate` would collide with other packages."""
+def run(name: str, arguments: list[str]) -> None:
+    """Run a script by its path: as modules, `data` and `evaluate` clash with other packages."""
     script, make_parser = COMMANDS[name]
     os.environ[scripts_folder.LAUNCHED] = "1"
-    if name != "train" or not flags.task_named(
-        words
-    ):  # help and typing errors needn't wait for torch to load
+    # Parse once here, so that --help and typing errors needn't wait for torch to load.
+    # A task adds flags of its own, so with one only the script can parse them.
+    has_task = name == "train" and flags.task_named(arguments)
+    if not has_task:
         description = ast.get_docstring(ast.parse(script.read_text(encoding="utf-8"))) or ""
         parser = make_parser(description.replace(scripts_folder.BY_HAND[name], f"vlm-ddp {name}"))
         parser.prog = f"vlm-ddp {name}"
-        parser.parse(words)
-    sys.argv = [str(script), *words]
+        parser.parse(arguments)
+    sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(SCRIPTS))
     gc.set_threshold(100_000)  # or a fifth of the time of the imports goes into looking for garbage
     runpy.run_path(str(script), run_name="__main__")
 
 
-def copy(words: list[str]) -> None:
+def copy(arguments: list[str]) -> None:
     parser = flags.Parser(
         "Write out the four scripts, the tasks, the recipes, and vlm_ddp/ with the flags.",
         config=False,
@@ -71,9 +72,10 @@ def copy(words: list[str]) -> None:
     parser.add_argument(
         "folder", type=Path, help="is made if it is missing; no file in it is overwritten"
     )
-    folder = parser.parse_args(words).folder
-    if taken := [place for place in scripts_folder.sources() if os.path.lexists(folder / place)]:
-        raise UserError(f"{folder / taken[0]} exists; choose a new folder")
+    folder = parser.parse_args(arguments).folder
+    for place in scripts_folder.sources():
+        if os.path.lexists(folder / place):
+            raise UserError(f"{folder / place} exists; choose a new folder")
     try:
         scripts_folder.copy(folder)
     except OSError as error:

@@ -12,19 +12,19 @@ from vlm_ddp.util.errors import UserError
 from vlm_ddp.util.parsing import Parser, bounded, read_config
 
 DEFAULT_MODEL = "florence-community/Florence-2-large-ft"
-FULL_LR, LORA_LR = 1e-6, 3e-4  # docs/performance.md has the sweep behind the second
+FULL_LR = 1e-6
+LORA_LR = 3e-4  # docs/performance.md has the sweep behind it
 SWITCH = argparse.BooleanOptionalAction
 
 
 def parse_ratios(text: str) -> tuple[float, ...]:
     ratios = tuple(map(float, text.split(",")))
-    if (
-        len(ratios) not in (2, 3)
-        or not all(0 <= ratio < math.inf for ratio in ratios)
-        or not ratios[0]
-    ):
+    in_range = all(0 <= ratio < math.inf for ratio in ratios)
+    if len(ratios) not in (2, 3) or not in_range or ratios[0] == 0:
         raise ValueError(f"{text!r} is not two or three shares such as 949,50,1")
-    return (*ratios, 0.0)[:3]
+    if len(ratios) == 2:
+        return (*ratios, 0.0)  # no test split
+    return ratios
 
 
 POSITIVE = bounded(int, lambda n: n > 0, "a whole number from 1")
@@ -41,9 +41,14 @@ NAME = bounded(str, lambda text: bool(re.fullmatch(r"[^./\\][^/\\]*", text)), "a
 
 
 def add_shared(parser: Parser) -> None:
+    """The flags that training and evaluation both take."""
     add = parser.group("data")
-    add("--dataset", metavar="SOURCE", help="docvqa, cauldron[:CONFIG,...], vqainstruct, demo, a file, a folder, "
-        "a Hub id[:CONFIG], or a mixture file")  # fmt: skip
+    add(
+        "--dataset",
+        metavar="SOURCE",
+        help="docvqa, cauldron[:CONFIG,...], vqainstruct, demo, a file, a folder, "
+        "a Hub id[:CONFIG], or a mixture file",
+    )
     add(
         "--columns",
         nargs="+",
@@ -480,7 +485,11 @@ def task_named(argv: Sequence[str] | None) -> str | None:
     for flag in ("--task", "--config"):
         parser.add_argument(flag, nargs="?")
     known, _ = parser.parse_known_args(argv)
-    return known.task or (read_config(known.config).get("task") if known.config else None)
+    if known.task:
+        return known.task
+    if known.config:
+        return read_config(known.config).get("task")
+    return None
 
 
 def parse_train(
@@ -493,33 +502,34 @@ def parse_train(
     args.use_lora = args.use_lora or args.dora or args.qlora
     if args.lr is None:
         args.lr = LORA_LR if args.use_lora else FULL_LR
-    sharded = args.parallel == "fsdp" or args.tensor_parallel > 1
-    refusals = {
-        "--dataset is required (see --help)": not args.dataset,
-        "--no-validation contradicts --val-dataset": args.val_dataset and not args.validation,
-        "--overwrite starts over, and --resume-from continues: pass one": args.overwrite
-        and args.resume_from,
-        "--min-lr is above --lr": args.min_lr > args.lr,
-        "--qlora's 4-bit weights can't be sharded; use --parallel ddp or zero": args.qlora
-        and sharded,
-        "--qlora's 4-bit weights can't train; drop 'language' from --unfreeze": args.qlora
-        and "language" in args.unfreeze,
-        "--dora needs whole weight rows, which --tensor-parallel splits": args.dora
-        and args.tensor_parallel > 1,
-    }
-    return checked(args, refusals)
-
-
-def checked(args: Namespace, refusals: dict[str, Any]) -> Namespace:
-    refusals["--image-size and --max-pixels set the same limit: pass one"] = (
-        args.image_size and args.max_pixels
-    )
-    most = args.max_pixels or (args.image_size or math.inf) ** 2
-    refusals["--min-pixels is above the most pixels allowed"] = (args.min_pixels or 0) > most
-    for reason, applies in refusals.items():
-        if applies:
-            raise UserError(reason)
+    check_training_flags(args)
+    check_image_sizes(args)
     return args
+
+
+def check_training_flags(args: Namespace) -> None:
+    if not args.dataset:
+        raise UserError("--dataset is required (see --help)")
+    if args.val_dataset and not args.validation:
+        raise UserError("--no-validation contradicts --val-dataset")
+    if args.overwrite and args.resume_from:
+        raise UserError("--overwrite starts over, and --resume-from continues: pass one")
+    if args.min_lr > args.lr:
+        raise UserError("--min-lr is above --lr")
+    if args.qlora and (args.parallel == "fsdp" or args.tensor_parallel > 1):
+        raise UserError("--qlora's 4-bit weights can't be sharded; use --parallel ddp or zero")
+    if args.qlora and "language" in args.unfreeze:
+        raise UserError("--qlora's 4-bit weights can't train; drop 'language' from --unfreeze")
+    if args.dora and args.tensor_parallel > 1:
+        raise UserError("--dora needs whole weight rows, which --tensor-parallel splits")
+
+
+def check_image_sizes(args: Namespace) -> None:
+    if args.image_size and args.max_pixels:
+        raise UserError("--image-size and --max-pixels set the same limit: pass one")
+    max_pixels = args.image_size**2 if args.image_size else args.max_pixels
+    if args.min_pixels and max_pixels and args.min_pixels > max_pixels:
+        raise UserError("--min-pixels is above the most pixels allowed")
 
 
 def evaluate_parser(description: str | None = None) -> Parser:
@@ -558,9 +568,10 @@ def evaluate_parser(description: str | None = None) -> Parser:
 def parse_evaluate(argv: Sequence[str] | None = None, description: str | None = None) -> Namespace:
     args = evaluate_parser(description).parse(argv)
     asks = bool(args.image or args.question or args.questions_file)
-    return checked(
-        args, {"pass either --dataset, or --image (see --help)": bool(args.dataset) == asks}
-    )
+    if bool(args.dataset) == asks:
+        raise UserError("pass either --dataset, or --image (see --help)")
+    check_image_sizes(args)
+    return args
 
 
 def export_parser(description: str | None = None) -> Parser:
@@ -568,16 +579,26 @@ def export_parser(description: str | None = None) -> Parser:
     add = parser.add_argument
     add("checkpoint", help="a checkpoint, a run's folder, or an adapter on the Hub")
     add("--output", required=True, metavar="DIR", help="a new folder")
-    add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32",
-        help="the others halve the size, and round away a part of what an adapter learnt")  # fmt: skip
+    add(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        default="float32",
+        help="the others halve the size, and round away a part of what an adapter learnt",
+    )
     add("--push-to-hub", metavar="REPO", help="also upload it")
     add("--public", action="store_true", help="allow that repository to be public")
     return parser
 
 
 def add_layout(add: Callable[..., Any]) -> None:
-    add("--layout", type=POSITIVE, nargs=3, default=[64, 464, 2064], metavar="N",
-        help="where a row's text ends, its first frame, and the row")  # fmt: skip
+    add(
+        "--layout",
+        type=POSITIVE,
+        nargs=3,
+        default=[64, 464, 2064],
+        metavar="N",
+        help="where a row's text ends, its first frame, and the row",
+    )
 
 
 def tokenize_parser(description: str | None = None) -> Parser:
@@ -599,6 +620,5 @@ def tokenize_parser(description: str | None = None) -> Parser:
 def settings(args: Namespace) -> dict[str, Any]:
     """The flags that describe a run, as `--config` reads them."""
     one_off = ("config", "argv", "overwrite", "resume_from", "preview")
-    return json.loads(
-        json.dumps({key: value for key, value in vars(args).items() if key not in one_off})
-    )
+    lasting = {key: value for key, value in vars(args).items() if key not in one_off}
+    return json.loads(json.dumps(lasting))  # tuples become lists, as they are when read back

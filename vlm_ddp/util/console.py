@@ -4,6 +4,7 @@ import logging
 import sys
 import threading
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -57,31 +58,31 @@ class AboveTheBar(logging.Handler):
 
 
 def setup(speaks: bool = True, file: Path | None = None) -> None:
-    """Send `log` to the terminal and to `file`. Only one rank speaks."""
+    """Send `log` to the terminal and to `file`. `speaks` is true on one rank only."""
     import transformers
 
     protect_streams()
-    tqdm.set_lock(
-        threading.RLock()
-    )  # its default is a semaphore between processes, which an exiting rank would leak
-    transformers.logging.set_verbosity_error()  # weights that fail to load are refused by us, in weights.py
+    # tqdm's default lock is a semaphore between processes, which an exiting rank would leak.
+    tqdm.set_lock(threading.RLock())
+    # This hides the warning about missing weights. nets/model_files.py raises an error for them.
+    transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch|transformers|peft")
-    warnings.filterwarnings(
-        "ignore", "Grad strides do not match"
-    )  # Florence-2's depthwise kernels; they are tiny
+    # DDP says this of Florence-2's depthwise kernels, which are too small for it to matter.
+    warnings.filterwarnings("ignore", "Grad strides do not match")
+
     for handler in log.handlers:
         handler.close()
     log.handlers = [AboveTheBar() if speaks else logging.NullHandler()]
     log.handlers[0].setLevel(logging.INFO)
-    log.setLevel(logging.DEBUG)  # such lines go to the file alone
+    log.setLevel(logging.DEBUG)  # debug lines go to the file alone
     log.propagate = False
     if speaks and file:
         log.addHandler(logging.FileHandler(file, encoding="utf-8", errors="backslashreplace"))
 
 
-def progress(iterable: Any = None, delay: float = 1, **options: Any) -> tqdm:
+def progress(iterable: Iterable[Any] | None = None, delay: float = 1, **options: Any) -> tqdm:
     """A bar that shows once the work has taken `delay` seconds."""
     interval = 0.1 if sys.stderr.isatty() else 60  # in a file, every update stays
     return tqdm(

@@ -4,11 +4,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-EXIT_FAILED, EXIT_BAD_INPUT, EXIT_STOPPED = 1, 2, 75  # 75 is EX_TEMPFAIL: "try again later"
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_STOPPED = 75  # EX_TEMPFAIL: "try again later"
 
 
 class UserError(Exception):
-    """A bad flag, file or model. The message names the cause and the way out, so no traceback is shown."""
+    """A bad flag, file or model. The message names the cause and the fix; no traceback shows."""
 
     status = EXIT_BAD_INPUT
 
@@ -24,7 +26,8 @@ class BadRow(UserError):
 
 
 def first_line(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
 
 
 @contextmanager

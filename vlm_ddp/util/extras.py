@@ -2,15 +2,19 @@
 
 import importlib
 from argparse import Namespace
-from typing import Any
+from types import ModuleType
 
 from vlm_ddp.util.errors import UserError
 
-EXTRAS = {"av": ("video", "Video files need"), "bitsandbytes": ("qlora", "QLoRA needs")}
-EXTRAS["tensorboard"] = ("tensorboard", "--report-to tensorboard needs")
+# For each package: the extra that installs it, and how the error message starts.
+EXTRAS = {
+    "av": ("video", "Video files need"),
+    "bitsandbytes": ("qlora", "QLoRA needs"),
+    "tensorboard": ("tensorboard", "--report-to tensorboard needs"),
+}
 
 
-def require(package: str) -> Any:
+def require(package: str) -> ModuleType:
     try:
         return importlib.import_module(package)
     except ImportError:
@@ -21,10 +25,8 @@ def require(package: str) -> Any:
 
 
 def check(args: Namespace) -> None:
-    """Before anything slow has happened."""
-    for package, needed in {
-        "bitsandbytes": args.qlora,
-        "tensorboard": "tensorboard" in args.report_to,
-    }.items():
-        if needed:
-            require(package)
+    """Report a missing package at once, before anything slow has happened."""
+    if args.qlora:
+        require("bitsandbytes")
+    if "tensorboard" in args.report_to:
+        require("tensorboard")

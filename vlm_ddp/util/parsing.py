@@ -1,4 +1,4 @@
-"""How flags are read: from the command line and from `--config`, with one-line errors. flags.py lists them."""
+"""Read flags from the command line and `--config`, with one-line errors. flags.py lists them."""
 
 import argparse
 import json
@@ -6,26 +6,28 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import yaml
 
 from vlm_ddp.util import scripts_folder
 from vlm_ddp.util.errors import UserError, first_line
 
-# Typing the first sets aside the second in a --config file, which would otherwise win over it or contradict it.
+# Typing the key sets aside its rival in a --config file, which would override or contradict it.
 RIVALS = {"--epochs": "--max-steps", "--image-size": "--max-pixels", "--max-pixels": "--image-size"}
+
+Value = TypeVar("Value")
 
 
 class Help(argparse.RawDescriptionHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str:
-        default = (
-            " ".join(map(str, action.default))
-            if isinstance(action.default, list)
-            else action.default
-        )
-        silent = default is None or default is False or default in ("", argparse.SUPPRESS)
-        return (action.help or "") + ("" if silent else f" (default: {default})")
+        text = action.help or ""
+        default = action.default
+        if isinstance(default, list):
+            default = " ".join(map(str, default))
+        if default is None or default is False or default in ("", argparse.SUPPRESS):
+            return text
+        return f"{text} (default: {default})"
 
 
 class Parser(argparse.ArgumentParser):
@@ -56,12 +58,10 @@ class Parser(argparse.ArgumentParser):
             given |= {RIVALS[flag] for flag in given & RIVALS.keys()}
             settings = read_config(args.config)
             try:
-                words = [
-                    word
-                    for key, value in settings.items()
-                    for word in self.words(key, value, given)
-                ]
-                args = self.parse_args(words + argv)
+                from_file = []
+                for key, value in settings.items():
+                    from_file += self.words(key, value, given)
+                args = self.parse_args(from_file + argv)
             except UserError as error:
                 raise UserError(f"{args.config}: {error}") from None
         args.argv = argv
@@ -78,28 +78,29 @@ class Parser(argparse.ArgumentParser):
         if action.nargs == 0:
             if not isinstance(value, bool):
                 raise UserError(f"{key} must be true or false, not {value!r}")
-            return [*action.option_strings[:1]] if value else [*action.option_strings[1:]]
-        values = [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else value
-        if not isinstance(values, list):
-            return [f"{flag}={values}"]
-        return (
-            [flag, *map(str, values)] if action.nargs else [f"{flag}={','.join(map(str, values))}"]
-        )
+            # A switch has two spellings: --name, then --no-name.
+            spellings = list(action.option_strings)
+            return spellings[:1] if value else spellings[1:]
+        if isinstance(value, dict):
+            value = [f"{name}={item}" for name, item in value.items()]
+        if not isinstance(value, list):
+            return [f"{flag}={value}"]
+        items = [str(item) for item in value]
+        if action.nargs:
+            return [flag, *items]
+        return [f"{flag}={','.join(items)}"]
 
 
 def read_config(name: str) -> dict[str, Any]:
-    """A file, or the name of a recipe. Data that isn't in the current folder is looked for beside the file."""
+    """Read a file or a named recipe. Data not in the current folder is sought beside the file."""
     recipes = {file.stem: file for file in scripts_folder.RECIPES.glob("*.yaml")}
     path = Path(name)
     if not path.is_file():
         path = recipes.get(name.removeprefix("recipes/").removesuffix(".yaml"), path)
     settings = read_settings(path)
     for key in ("dataset", "prompts_file"):
-        if (
-            (value := str(settings.get(key)))
-            and not Path(value).exists()
-            and (path.parent / value).is_file()
-        ):
+        value = str(settings.get(key))
+        if not Path(value).exists() and (path.parent / value).is_file():
             settings[key] = str(path.parent / value)
     return settings
 
@@ -109,20 +110,22 @@ def read_settings(path: Path) -> dict[str, Any]:
         text = path.read_text(encoding="utf-8-sig")
         settings = json.loads(text) if path.suffix.lower() == ".json" else yaml.safe_load(text)
     except (OSError, ValueError, yaml.YAMLError) as error:
-        raise UserError(
-            f"can't read {path}: {' '.join(str(error).split()) or first_line(error)}"
-        ) from None
+        reason = " ".join(str(error).split()) or first_line(error)
+        raise UserError(f"can't read {path}: {reason}") from None
     if not isinstance(settings, dict):
         raise UserError(f"{path} must map names to values")
     return {str(key).strip().lower().replace("-", "_"): value for key, value in settings.items()}
 
 
 def bounded(
-    kind: Callable[[str], Any], allowed: Callable[[Any], bool], wanted: str
-) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
+    kind: Callable[[str], Value], allowed: Callable[[Value], bool], wanted: str
+) -> Callable[[str], Value]:
+    """An argparse `type` that converts with `kind`, and refuses what isn't `allowed`."""
+
+    def convert(text: str) -> Value:
         try:
-            if allowed(value := kind(text)):
+            value = kind(text)
+            if allowed(value):
                 return value
         except ValueError:
             pass

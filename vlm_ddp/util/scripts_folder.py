@@ -1,4 +1,4 @@
-"""Where the scripts are: beside this package in a clone or a copy, and inside it when it is installed."""
+"""Where the scripts are: beside this package in a clone or a copy, inside it once installed."""
 
 import os
 import shutil
@@ -12,8 +12,9 @@ BY_HAND = {
     "train": "python train_ddp.py",
     "evaluate": "python evaluate.py",
     "export": "python -m vlm_ddp.export",
+    "tokenize": "python -m vlm_ddp.tokenize_clips",
 }
-BY_HAND["tokenize"] = "python -m vlm_ddp.tokenize_clips"
+SCRIPT_NAMES = ("train_ddp.py", "data.py", "models.py", "evaluate.py")
 
 
 def command(name: str) -> str:
@@ -23,24 +24,16 @@ def command(name: str) -> str:
 
 def sources() -> dict[Path, Path]:
     """All that a person may want to edit: each file's place in a copy, and where it is now."""
-    patterns = [
-        "train_ddp.py",
-        "data.py",
-        "models.py",
-        "evaluate.py",
-        "tasks/*.py",
-        "recipes/*.*",
-        "recipes/*/*.*",
-    ]
-    files = [(SCRIPTS, file) for pattern in patterns for file in sorted(SCRIPTS.glob(pattern))]
+    script_files = [SCRIPTS / name for name in SCRIPT_NAMES]
+    script_files += sorted(SCRIPTS.glob("tasks/**/*.py"))
+    script_files += sorted(RECIPES.rglob("*.*"))
+    places = {file.relative_to(SCRIPTS): file for file in script_files if file.is_file()}
+
     for pattern in ("*.py", "*.html", "*.txt"):
-        inside = [
-            file
-            for file in sorted(PACKAGE.rglob(pattern))
-            if PACKAGE / "scripts" not in file.parents
-        ]
-        files += [(PACKAGE.parent, file) for file in inside]
-    return {file.relative_to(root): file for root, file in files}
+        for file in sorted(PACKAGE.rglob(pattern)):
+            if not file.is_relative_to(PACKAGE / "scripts"):
+                places[file.relative_to(PACKAGE.parent)] = file
+    return places
 
 
 def copy(folder: Path) -> None:

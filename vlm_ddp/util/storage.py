@@ -14,7 +14,7 @@ from vlm_ddp.util.errors import UserError
 
 
 def cache_root() -> Path:
-    """Everything here can be made again. It derives from users' documents, so only they may read it."""
+    """All of the cache can be made again. It derives from the user's data, so it is private."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vlm-ddp"
     root = Path(os.environ.get("VLM_DDP_CACHE") or default)
     try:
@@ -49,9 +49,8 @@ def flush(path: Path) -> None:
 def publish(draft: Path, path: Path) -> None:
     """Give a finished file or folder its name, once all of it is on the disk."""
     for written in [*draft.rglob("*"), draft]:
-        if (
-            draft.is_dir() and written.is_file()
-        ):  # safetensors writes files that only their owner can read
+        if draft.is_dir() and written.is_file():
+            # safetensors writes files that only their owner can read.
             written.chmod(draft.stat().st_mode & 0o666)
         flush(written)
     os.replace(draft, path)
@@ -60,7 +59,7 @@ def publish(draft: Path, path: Path) -> None:
 
 @contextmanager
 def drafted(path: Path) -> Iterator[Path]:
-    """Yield a hidden place to write a file or folder, which becomes `path` if the block ends well."""
+    """Yield a hidden path for a file or folder. It becomes `path` unless the block raises."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".draft-{uuid.uuid4().hex[:8]}-{path.name}")
     try:
