@@ -7,43 +7,33 @@ import transformers as hf
 from PIL import Image
 from support import CORPUS, noise, write_rows
 
-from vlm_ddp import tokenize_clips
 from vlm_ddp.nets import random_models
 from vlm_ddp.synthetic import shapes
+from vlm_ddp.tasklib import tokenizing
 from vlm_ddp.tasklib.video_tokenizer import Layout
 
 SMALL_TRANSFORMER = (
-    "--task",
-    "text_to_video",
-    "--layout",
-    8,
-    24,
-    56,
-    "--layers",
-    2,
-    "--width",
-    32,
-    "--heads",
-    4,
+    *("--task", "text_to_video"),
+    *("--layout", 8, 24, 56),
+    *("--layers", 2, "--width", 32, "--heads", 4),
 )
 MISTRAL = (
     "{{ bos_token }}{% for m in messages %}"
-    "{{ '[INST] ' + m.content + '[/INST]' if m.role == 'user' else ' ' + m.content | trim + eos_token }}{% endfor %}"
+    "{{ '[INST] ' + m.content + '[/INST]' if m.role == 'user' "
+    "else ' ' + m.content | trim + eos_token }}{% endfor %}"
 )
 
 
 def write_clip(path, frames=12, codec="libx264", seed=0, rotation=0, index_first=False):
-    """Noise that drifts sideways, at 25 frames a second, with a key frame in every 10 and B-frames where they exist."""
-    with av.open(
-        str(path), "w", options={"movflags": "faststart"} if index_first else {}
-    ) as container:
+    """Noise that drifts sideways at 25 frames a second, with key frames 10 apart and B-frames."""
+    options = {"movflags": "faststart"} if index_first else {}
+    with av.open(str(path), "w", options=options) as container:
         track = container.add_stream(codec, 25, options={"g": "10", "bf": "2"})
         track.width, track.height = 64, 48
         track.set_display_rotation(rotation)
         for n in range(frames):
-            container.mux(
-                track.encode(av.VideoFrame.from_ndarray(np.roll(noise(seed), n, axis=1), "rgb24"))
-            )
+            pixels = np.roll(noise(seed), n, axis=1)
+            container.mux(track.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         container.mux(track.encode())
     return path
 
@@ -62,38 +52,28 @@ def write_scored_clips(folder):
 
 
 def write_token_rows(folder):
-    """Twelve clips of three frames, as 4 by 4 tokens. Their frames and rows lie beside the folder."""
+    """Twelve clips of three frames, as 4 by 4 tokens. The frames and rows lie beside `folder`."""
     rows = []
     for n, (way, (dx, dy)) in enumerate(3 * list(shapes.DIRECTIONS.items())):
         frames = [Image.new("RGB", (16, 16), "white") for _ in range(3)]
-        for step, frame in enumerate(frames):
-            shapes.draw(
-                frame,
-                "square",
-                [*shapes.COLOURS][n // 4],
-                4 + 4 * dx * (step - 1),
-                4 + 4 * dy * (step - 1),
-                4,
-            )
-        rows.append(
-            {
-                "video": shapes.save_frames(frames, folder.parent / str(n)),
-                "caption": f"a square moves {way}",
-            }
-        )
-    tokenize_clips.tokenize(
-        [write_rows(folder.parent / "clips.jsonl", rows)], folder, Layout(8, 24, 56), 16, 4
-    )
+        colour = list(shapes.COLOURS)[n // 4]
+        for step, frame in enumerate(frames, start=-1):
+            shapes.draw(frame, "square", colour, 4 + 4 * dx * step, 4 + 4 * dy * step, 4)
+        video = shapes.save_frames(frames, folder.parent / str(n))
+        rows.append({"video": video, "caption": f"a square moves {way}"})
+    file = write_rows(folder.parent / "clips.jsonl", rows)
+    tokenizing.tokenize([file], folder, Layout(8, 24, 56), codes=16, patch=4)
     return folder
 
 
 def write_tower(name, folder):
-    """Each is stored as its makers do: CLIP and SigLIP with their text halves, and ViT as a classifier."""
+    """As their makers store them: CLIP and SigLIP with text halves, and ViT as a classifier."""
     if folder.exists():
         return folder
     torch.manual_seed(0)
-    vit, words = random_models.vit(tiny=True), random_models.tokenizer(CORPUS, [])
-    text, square = random_models.llama(words, tiny=True), {"height": 32, "width": 32}
+    vit = random_models.vit(tiny=True)
+    tokenizer = random_models.tokenizer(CORPUS, [])
+    text = random_models.llama(tokenizer, tiny=True)
     del text["model_type"]
     if name in ("clip", "siglip"):
         net = hf.AutoModel.from_config(
@@ -103,9 +83,17 @@ def write_tower(name, folder):
         net = hf.AutoModelForImageClassification.from_config(hf.AutoConfig.for_model(name, **vit))
     else:
         net = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(name, **text, head_dim=8))
-        words.chat_template = MISTRAL if name == "mistral" else None
-    cropping = hf.CLIPImageProcessor(size={"shortest_edge": 36}, crop_size=square)
-    others = {"clip": cropping, "dinov2": cropping, "siglip": hf.SiglipImageProcessor(size=square)}
-    (others | {"vit": hf.ViTImageProcessor(size=square)}).get(name, words).save_pretrained(folder)
+        tokenizer.chat_template = MISTRAL if name == "mistral" else None
+
+    square = {"height": 32, "width": 32}
+    if name in ("clip", "dinov2"):
+        preprocessor = hf.CLIPImageProcessor(size={"shortest_edge": 36}, crop_size=square)
+    elif name == "siglip":
+        preprocessor = hf.SiglipImageProcessor(size=square)
+    elif name == "vit":
+        preprocessor = hf.ViTImageProcessor(size=square)
+    else:
+        preprocessor = tokenizer
+    preprocessor.save_pretrained(folder)
     net.save_pretrained(folder)
     return folder

@@ -1,8 +1,9 @@
-"""Drawn data for the small recipes: coloured shapes, still and moving. Each function fills a dataset's folder."""
+"""Drawn data for the small recipes: coloured shapes, still and moving."""
 
 import json
 import random
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +23,20 @@ WORDS = ("OPEN", "PAID", "EXIT", "SALE", "FREE", "STOP")
 Rows = list[dict[str, Any]]
 
 
+def pale_colour(rng: random.Random, darkest: int) -> tuple[int, ...]:
+    return tuple(rng.randrange(darkest, 256) for _ in range(3))
+
+
 def draw(image: Image.Image, shape: str, colour: str, x: float, y: float, size: float) -> None:
-    pen, right, bottom = ImageDraw.Draw(image), x + size - 1, y + size - 1
+    pen = ImageDraw.Draw(image)
+    right = x + size - 1
+    bottom = y + size - 1
     if shape == "triangle":
         pen.polygon([(x, bottom), (right, bottom), (x + size / 2, y)], COLOURS[colour])
+    elif shape == "square":
+        pen.rectangle((x, y, right, bottom), COLOURS[colour])
     else:
-        (pen.rectangle if shape == "square" else pen.ellipse)(
-            (x, y, right, bottom), COLOURS[colour]
-        )
+        pen.ellipse((x, y, right, bottom), COLOURS[colour])
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
@@ -39,48 +46,74 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 def write_splits(
     folder: Path, counts: tuple[int, int], rows: Callable[[random.Random, Path], Rows]
 ) -> None:
-    """`rows` draws one picture or clip, saves it under the name that it is given, and returns its rows."""
-    for split, count in zip(("train", "validation", "test"), (*counts, counts[1]), strict=True):
+    """`rows` draws one image or clip, saves it under the name it is given, and returns its rows.
+
+    Its qualified name seeds the drawing, so renaming it changes the data.
+    """
+    train_count, held_out_count = counts
+    sizes = {"train": train_count, "validation": held_out_count, "test": held_out_count}
+    for split, count in sizes.items():
         rng = random.Random(f"{rows.__qualname__} {split}")
-        write_rows(
-            folder / f"{split}.jsonl",
-            (row for n in range(count) for row in rows(rng, folder / f"{split}-{n}")),
-        )
+        split_rows = []
+        for n in range(count):
+            split_rows += rows(rng, folder / f"{split}-{n}")
+        write_rows(folder / f"{split}.jsonl", split_rows)
 
 
-def scene(
-    rng: random.Random, name: Path, size: tuple[int, int], sign: bool = False
-) -> dict[str, Any]:
-    """One shape near a corner, and perhaps a word in the other half."""
-    colour, shape, corner = rng.choice([*COLOURS]), rng.choice(SHAPES), rng.choice([*CORNERS])
-    image = Image.new("RGB", size, tuple(rng.randrange(215, 256) for _ in range(3)))
+@dataclass
+class Scene:
+    image: str  # the file's name
+    colour: str
+    shape: str
+    corner: str
+    word: str
+    box: tuple[float, float, float, float]  # left, top, right and bottom, from 0 to 1
+
+    @property
+    def caption(self) -> str:
+        return f"A {self.colour} {self.shape} in the {self.corner} corner."
+
+    def row(self, question: str, answer: str) -> dict[str, str]:
+        return {"image": self.image, "question": question, "answer": answer}
+
+
+def draw_scene(rng: random.Random, name: Path, size: tuple[int, int], sign: bool = False) -> Scene:
+    """One shape near a corner. With `sign`, a word stands in the other half."""
+    colour = rng.choice(list(COLOURS))
+    shape = rng.choice(SHAPES)
+    corner = rng.choice(list(CORNERS))
+    image = Image.new("RGB", size, pale_colour(rng, darkest=215))
+
+    width, height = size
+    column, row = CORNERS[corner]
     side = rng.uniform(0.34, 0.46) * min(size)
-    x, y = (
-        half * edge / 2 + rng.uniform(0, edge / 2 - side)
-        for half, edge in zip(CORNERS[corner], size, strict=True)
-    )
+    x = column * width / 2 + rng.uniform(0, width / 2 - side)
+    y = row * height / 2 + rng.uniform(0, height / 2 - side)
     draw(image, shape, colour, x, y, side)
+
     word = rng.choice(WORDS)
     if sign:
-        place = (size[0] * rng.uniform(0.1, 0.2), size[1] * (0.6 - 0.5 * CORNERS[corner][1]))
-        ImageDraw.Draw(image).text(place, word, "black", ImageFont.load_default(size[1] / 4))
-    image.save(file := name.with_suffix(".png"), compress_level=1)
-    box = (x / size[0], y / size[1], (x + side) / size[0], (y + side) / size[1])
-    facts = {"colour": colour, "shape": shape, "corner": corner, "word": word, "box": box}
-    return facts | {"image": file.name, "caption": f"A {colour} {shape} in the {corner} corner."}
+        place = (width * rng.uniform(0.1, 0.2), height * (0.6 - 0.5 * row))
+        ImageDraw.Draw(image).text(place, word, "black", ImageFont.load_default(height / 4))
+
+    file = name.with_suffix(".png")
+    image.save(file, compress_level=1)
+    box = (x / width, y / height, (x + side) / width, (y + side) / height)
+    return Scene(file.name, colour, shape, corner, word, box)
 
 
 def florence(folder: Path) -> None:
-    """Florence-2's task prompts. A box is four of its 1,000 location tokens; these use every 100th."""
+    """Florence-2's task prompts. A box is four of its 1,000 location tokens; we use every 100th."""
 
     def rows(rng: random.Random, name: Path) -> Rows:
-        seen = scene(rng, name, (128, 128), sign=True)
-        box = "".join(f"<loc_{min(round(edge * 10) * 100, 999)}>" for edge in seen["box"])
-        answers = {"<CAPTION>": seen["caption"], "<OCR>": seen["word"], "<OD>": seen["shape"] + box}
-        answers["What colour is the shape?"] = seen["colour"]
+        scene = draw_scene(rng, name, (128, 128), sign=True)
+        locations = [min(round(edge * 10) * 100, 999) for edge in scene.box]
+        box = "".join(f"<loc_{location}>" for location in locations)
         return [
-            {"image": seen["image"], "question": question, "answer": text}
-            for question, text in answers.items()
+            scene.row("<CAPTION>", scene.caption),
+            scene.row("<OCR>", scene.word),
+            scene.row("<OD>", scene.shape + box),
+            scene.row("What colour is the shape?", scene.colour),
         ]
 
     write_splits(folder, (400, 40), rows)
@@ -88,25 +121,21 @@ def florence(folder: Path) -> None:
 
 def captions(folder: Path) -> None:
     def rows(rng: random.Random, name: Path) -> Rows:
-        seen = scene(rng, name, (160, 160))
-        return [{"image": seen["image"], "caption": seen["caption"]}]
+        scene = draw_scene(rng, name, (160, 160))
+        return [{"image": scene.image, "caption": scene.caption}]
 
     write_splits(folder, (320, 48), rows)
 
 
 def questions(folder: Path) -> None:
-    """On wide pictures, which a centre crop would cut."""
+    """On wide images, which a centre crop would cut."""
 
     def rows(rng: random.Random, name: Path) -> Rows:
-        seen = scene(rng, name, (240, 160))
-        asked = {
-            "What colour is it?": "colour",
-            "Which shape is it?": "shape",
-            "In which corner is it?": "corner",
-        }
+        scene = draw_scene(rng, name, (240, 160))
         return [
-            {"image": seen["image"], "question": text, "answer": seen[fact]}
-            for text, fact in asked.items()
+            scene.row("What colour is it?", scene.colour),
+            scene.row("Which shape is it?", scene.shape),
+            scene.row("In which corner is it?", scene.corner),
         ]
 
     write_splits(folder, (80, 12), rows)
@@ -128,67 +157,67 @@ def save_frames(frames: list[Image.Image], name: Path) -> list[str]:
 
 
 def graded(folder: Path) -> None:
-    """Clips with independent grades from 1 to 4. A shape leaves the middle, and every other frame is darker."""
+    """Clips with independent grades from 1 to 4 for blur, flicker and motion."""
 
     def rows(rng: random.Random, name: Path) -> Rows:
         grades = {aspect: rng.randrange(1, 5) for aspect in ("blur", "flicker", "motion")}
-        colour, shape, (dx, dy) = (
-            rng.choice([*COLOURS]),
-            rng.choice(SHAPES),
-            rng.choice([*DIRECTIONS.values()]),
-        )
-        paper, size = tuple(rng.randrange(200, 256) for _ in range(3)), rng.uniform(44, 60)
-        (x, y), speed, frames = (
-            (128 - size / 2 + rng.uniform(-8, 8) for _ in "xy"),
-            11 * (grades["motion"] - 1),
-            [],
-        )
+        blur_radius = 2.5 * (grades["blur"] - 1)
+        dimming = 0.2 * (grades["flicker"] - 1)  # of every other frame
+        speed = 11 * (grades["motion"] - 1)
+
+        colour = rng.choice(list(COLOURS))
+        shape = rng.choice(SHAPES)
+        dx, dy = rng.choice(list(DIRECTIONS.values()))
+        background = pale_colour(rng, darkest=200)
+        size = rng.uniform(44, 60)
+        x = 128 - size / 2 + rng.uniform(-8, 8)  # it starts near the middle
+        y = 128 - size / 2 + rng.uniform(-8, 8)
+
+        frames = []
         for n in range(4):
-            draw(
-                frame := Image.new("RGB", (256, 256), paper),
-                shape,
-                colour,
-                x + dx * speed * n,
-                y + dy * speed * n,
-                size,
-            )
-            frame = frame.filter(ImageFilter.GaussianBlur(2.5 * (grades["blur"] - 1)))
-            frames.append(
-                ImageEnhance.Brightness(frame).enhance(1 - 0.2 * (grades["flicker"] - 1) * (n % 2))
-            )
+            frame = Image.new("RGB", (256, 256), background)
+            draw(frame, shape, colour, x + dx * speed * n, y + dy * speed * n, size)
+            frame = frame.filter(ImageFilter.GaussianBlur(blur_radius))
+            brightness = 1 - dimming if n % 2 else 1.0
+            frames.append(ImageEnhance.Brightness(frame).enhance(brightness))
         return [{"video": save_frames(frames, name), "prompt": f"a {colour} {shape}", **grades}]
 
     write_splits(folder, (192, 48), rows)
 
 
-def moving(folder: Path) -> None:
-    """Captioned clips of five frames, and then their tokens, made as a user's would be."""
-    from vlm_ddp import tokenize_clips
-    from vlm_ddp.tasklib.video_tokenizer import Layout
+def starting_place(rng: random.Random, step: int) -> int:
+    """A multiple of 8 pixels along one axis, from which four steps keep the shape in view."""
+    lowest = 4 if step < 0 else 0
+    highest = 2 if step > 0 else 6
+    return 8 * rng.randint(lowest, highest)
 
-    (clips := folder / "clips").mkdir()
-    for shape in SHAPES[:2]:
-        rng, rows = random.Random(shape), []
+
+def moving_clips(folder: Path) -> list[Path]:
+    """Captioned clips of five frames. Returns the files of rows: one of squares, one of discs."""
+    folder.mkdir()
+    for shape in ("square", "disc"):
+        rng = random.Random(shape)
+        rows = []
         for number in range(1000):
-            colour, (way, steps) = rng.choice([*COLOURS][:3]), rng.choice([*DIRECTIONS.items()])
-            x, y = (
-                8 * rng.randint(4 * (step < 0), 6 - 4 * (step > 0)) for step in steps
-            )  # it stays in view
+            colour = rng.choice(["red", "green", "blue"])
+            direction = rng.choice(list(DIRECTIONS))
+            dx, dy = DIRECTIONS[direction]
+            x = starting_place(rng, dx)
+            y = starting_place(rng, dy)
             frames = [Image.new("RGB", (64, 64), "white") for _ in range(5)]
             for n, frame in enumerate(frames):
-                draw(frame, shape, colour, x + 8 * n * steps[0], y + 8 * n * steps[1], 16)
-            rows.append(
-                {
-                    "video": save_frames(frames, clips / f"{shape}-{number}"),
-                    "caption": f"a {colour} {shape} moves {way}",
-                }
-            )
-        write_rows(clips / f"{shape}s.jsonl", rows)
-    tokenize_clips.tokenize(
-        sorted(clips.glob("*.jsonl")), folder, Layout(8, 72, 328), codes=64, patch=8
-    )
+                draw(frame, shape, colour, x + 8 * n * dx, y + 8 * n * dy, 16)
+            video = save_frames(frames, folder / f"{shape}-{number}")
+            rows.append({"video": video, "caption": f"a {colour} {shape} moves {direction}"})
+        write_rows(folder / f"{shape}s.jsonl", rows)
+    return sorted(folder.glob("*.jsonl"))
 
 
+# `--dataset demo:NAME`. Each function fills the dataset's folder.
 DATASETS = {
-    draws.__name__: draws for draws in (florence, captions, questions, text, graded, moving)
+    "florence": florence,
+    "captions": captions,
+    "questions": questions,
+    "text": text,
+    "graded": graded,
 }

@@ -1,10 +1,10 @@
-"""TIGER-Lab's VideoFeedback: rows in tables, and their frames in one zip file for each config and split."""
+"""TIGER-Lab's VideoFeedback: rows in tables, and frames in a zip file for each config and split."""
 
 import dataclasses
 import zipfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from vlm_ddp.dataset import hub, sources
 from vlm_ddp.dataset.example import Example
@@ -25,20 +25,25 @@ ASPECTS = (
 
 
 def read(configs: list[str], split: str, options: sources.Options) -> Examples:
-    repo, found = options.repository(REPO), []
+    repo = options.repository(REPO)
+    found = []
     for config in configs:
-        rows, folder = hub.read(repo, config, split, options.max_rows), frames(repo, config, split)
+        rows = hub.read(repo, config, split, options.max_rows)
+        folder = frames(repo, config, split)
         reading = dataclasses.replace(
             options.reading(folder), parse=partial(with_frames, options.parse)
         )
-        reading.root, reading.confined = str(folder), (f"{folder}/",)
+        reading.root = str(folder)
+        reading.confined = (f"{folder}/",)
         found.append(
             Source(f"VideoFeedback:{config} [{split}]", rows, reading, local=False, lenient=True)
         )
     return sources.indexed(found, options)
 
 
-def with_frames(parse: Any, row: formats.Row, reading: Reading) -> list[Example]:
+def with_frames(
+    parse: Callable[[formats.Row, Reading], list[Example]], row: formats.Row, reading: Reading
+) -> list[Example]:
     clip = [f"{row['id']}/{name}" for name in row["images"] or ()]
     scores = {name: value for name, value in row.items() if name in ASPECTS}
     return parse({"id": row["id"], "video": clip, "prompt": row["text prompt"], **scores}, reading)
@@ -50,17 +55,15 @@ def frames(repo: str, config: str, split: str) -> Path:
 
     def unpack(folder: Path) -> None:
         with zipfile.ZipFile(archive) as packed:
-            for member in console.progress(
-                packed.infolist(), desc=f"Unpacking {archive.name}", unit="frame"
-            ):
+            members = packed.infolist()
+            for member in console.progress(members, desc=f"Unpacking {archive.name}", unit="frame"):
                 if not member.is_dir():
                     member.filename = "/".join(PurePosixPath(member.filename).parts[-2:])
                     packed.extract(member, folder)
 
     try:
         status = archive.stat()
-        return storage.cached_folder(
-            "frames", repr((archive.resolve(), status.st_mtime, status.st_size)).encode(), unpack
-        )
+        key = (archive.resolve(), status.st_mtime, status.st_size)
+        return storage.cached_folder("frames", repr(key).encode(), unpack)
     except (OSError, zipfile.BadZipFile) as error:
         raise UserError(f"can't unpack {archive}: {first_line(error)}") from None
