@@ -1,6 +1,7 @@
-"""Convert the layout of `microsoft/Florence-2-*`, which the native classes would load with most tensors random."""
+"""Convert `microsoft/Florence-2-*`. Unconverted, most of its tensors would load as random."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -22,26 +23,29 @@ RENAMES = (
     (r"^image_pos_embed\.", "image_position_embed."),
     (r"^(image_|visual_)", r"model.multi_modal_projector.\1"),
 )
-# The original processor adds these at run time, in this order, so its tokenizer files may lack them.
-PAIRED = ("cap", "ncap", "dcap", "grounding", "seg")
+
+
+def tag_pairs(*names: str) -> list[str]:
+    tags = []
+    for name in names:
+        tags += [f"<{name}>", f"</{name}>"]
+    return tags
+
+
+# The original processor adds these at run time, in this order, so its files may lack them.
 TOKENS = [
-    *("<od>", "</od>", "<ocr>", "</ocr>"),
+    *tag_pairs("od", "ocr"),
     *(f"<loc_{n}>" for n in range(1000)),
-    *(f"<{end}{name}>" for name in PAIRED for end in ("", "/")),
+    *tag_pairs("cap", "ncap", "dcap", "grounding", "seg"),
     "<sep>",
-    *(
-        f"<{end}{name}>"
-        for name in ("region_cap", "region_to_desciption", "proposal", "poly")
-        for end in ("", "/")
-    ),
+    *tag_pairs("region_cap", "region_to_desciption", "proposal", "poly"),  # its spelling
     "<and>",
 ]
 
 
 def matches(config: dict[str, Any]) -> bool:
-    return config.get("model_type") == "florence2" and "dim_embed" in config.get(
-        "vision_config", {}
-    )
+    vision = config.get("vision_config", {})
+    return config.get("model_type") == "florence2" and "dim_embed" in vision
 
 
 def convert(source: Path, weight_files: list[Path], target: Path) -> None:
@@ -52,47 +56,35 @@ def convert(source: Path, weight_files: list[Path], target: Path) -> None:
     )
     tokenizer.add_tokens([*TOKENS, "<image>"], special_tokens=True)
     tokenizer.image_token = "<image>"
-    pictures = hf.CLIPImageProcessor.from_pretrained(source)
-    for part in (pictures.__dict__, tokenizer.init_kwargs):
+    image_processor = hf.CLIPImageProcessor.from_pretrained(source)
+    for part in (image_processor.__dict__, tokenizer.init_kwargs):
         part.pop("auto_map", None)
-    hf.Florence2Processor(pictures, tokenizer).save_pretrained(target)
+    hf.Florence2Processor(image_processor, tokenizer).save_pretrained(target)
 
     old = json.loads((source / "config.json").read_text())
-    vision, text = old["vision_config"], old["text_config"]
-    rows = text["vocab_size"]
-    text |= {"model_type": "bart", "vocab_size": max(rows, -(-len(tokenizer) // 64) * 64)}
-    vision = {
-        key: value for key, value in vision.items() if hasattr(hf.Florence2VisionConfig, key)
-    } | {
-        "model_type": "florence_vision",
-        "embed_dim": vision["dim_embed"],
-        "max_temporal_embeddings": vision["visual_temporal_embedding"]["max_temporal_embeddings"],
-        "max_position_embeddings": vision["image_pos_embed"]["max_pos_embeddings"],
-    }
+    text = old["text_config"]
+    old_vocab_size = text["vocab_size"]
+    text["model_type"] = "bart"
+    text["vocab_size"] = max(old_vocab_size, 64 * math.ceil(len(tokenizer) / 64))
 
-    tensors: dict[str, torch.Tensor] = {}
-    for file in weight_files:
-        tensors |= (
-            load_file(file)
-            if file.suffix == ".safetensors"
-            else torch.load(file, "cpu", weights_only=True)
-        )
-    if tensors.pop("language_model.final_logits_bias", torch.zeros(1)).any():
+    old_vision = old["vision_config"]
+    vision = {
+        key: value for key, value in old_vision.items() if hasattr(hf.Florence2VisionConfig, key)
+    }
+    vision["model_type"] = "florence_vision"
+    vision["embed_dim"] = old_vision["dim_embed"]
+    temporal = old_vision["visual_temporal_embedding"]
+    vision["max_temporal_embeddings"] = temporal["max_temporal_embeddings"]
+    vision["max_position_embeddings"] = old_vision["image_pos_embed"]["max_pos_embeddings"]
+
+    tensors = read_tensors(weight_files)
+    bias = tensors.pop("language_model.final_logits_bias", None)
+    if bias is not None and bias.any():
         raise UserError(
-            f"{source} has a final_logits_bias that is not zero, which the native Florence-2 can't hold"
+            f"{source} has a final_logits_bias that is not zero, "
+            "which the native Florence-2 can't hold"
         )
-    converted = {}
-    for name, tensor in tensors.items():
-        tensor = tensor.T if name == "image_projection" else tensor
-        for pattern, replacement in RENAMES:
-            name = re.sub(pattern, replacement, name)
-        if re.search(
-            r"(shared|embed_tokens|lm_head)\.weight$", name
-        ):  # a mean row's logit is never the largest
-            tensor = torch.cat(
-                [tensor, tensor.mean(0, keepdim=True).expand(text["vocab_size"] - rows, -1)]
-            )
-        converted[name] = tensor.clone(memory_format=torch.contiguous_format)
+    converted = convert_tensors(tensors, new_tokens=text["vocab_size"] - old_vocab_size)
     save_file(converted, target / "model.safetensors", metadata={"format": "pt"})
     dtype = next(iter(converted.values())).dtype
     config = hf.Florence2Config(
@@ -100,3 +92,28 @@ def convert(source: Path, weight_files: list[Path], target: Path) -> None:
     )
     config.dtype = config.text_config.dtype = dtype
     config.save_pretrained(target)
+
+
+def read_tensors(files: list[Path]) -> dict[str, torch.Tensor]:
+    tensors: dict[str, torch.Tensor] = {}
+    for file in files:
+        if file.suffix == ".safetensors":
+            tensors |= load_file(file)
+        else:
+            tensors |= torch.load(file, "cpu", weights_only=True)
+    return tensors
+
+
+def convert_tensors(tensors: dict[str, torch.Tensor], new_tokens: int) -> dict[str, torch.Tensor]:
+    converted = {}
+    for name, tensor in tensors.items():
+        if name == "image_projection":  # a bare matrix there, and an nn.Linear here
+            tensor = tensor.T
+        for pattern, replacement in RENAMES:
+            name = re.sub(pattern, replacement, name)
+        if re.search(r"(shared|embed_tokens|lm_head)\.weight$", name):
+            # New tokens get the mean row, whose logit is never the largest.
+            new_rows = tensor.mean(0, keepdim=True).expand(new_tokens, -1)
+            tensor = torch.cat([tensor, new_rows])
+        converted[name] = tensor.clone(memory_format=torch.contiguous_format)
+    return converted
