@@ -1,6 +1,7 @@
 """`make test-wheel`: install into another environment, and use the command from an empty folder.
 
-That environment has the lowest versions that requirements.txt allows, no extra, and Hugging Face's `evaluate`.
+That environment has the lowest versions that requirements.txt allows, no extra, and Hugging Face's
+`evaluate`.
 """
 
 import json
@@ -12,10 +13,9 @@ import sys
 import pytest
 from support import ROOT, metrics
 
-from vlm_ddp.util import scripts_folder
-
 pytestmark = pytest.mark.wheel
 BIN = ROOT / ".venv-lowest" / "bin"
+SHIPPED = ("train_ddp.py", "data.py", "models.py", "evaluate.py", "tasks", "recipes", "vlm_ddp")
 
 
 def call(*words, cwd):
@@ -37,9 +37,8 @@ def installed(request, tmp_path_factory):
     )
     shutil.copy(ROOT / ".gitignore", source)
     if request.param == "wheel":
-        call(
-            sys.executable, "-m", "build", "--outdir", source / "dist", cwd=source
-        )  # through a source archive
+        # This builds a source archive, and the wheel from that.
+        call(sys.executable, "-m", "build", "--outdir", source / "dist", cwd=source)
         (package,) = source.glob("dist/*.whl")
     else:
         for words in (["init"], ["add", "."], ["commit", "-m", "All"]):
@@ -60,59 +59,36 @@ def test_the_command_trains_and_evaluates_on_two_ranks_beside_the_evaluate_packa
         BIN / "python", "-c", "import evaluate; print(evaluate.__file__)", cwd=tmp_path
     )
     words = [
-        "--dataset",
-        "demo",
-        "--max-rows",
-        16,
-        "--nproc",
-        2,
-        "--max-new-tokens",
-        3,
-        "--precision",
-        "fp32",
+        *("--dataset", "demo", "--max-rows", 16),
+        *("--nproc", 2, "--max-new-tokens", 3, "--precision", "fp32"),
     ]
-    output = call(
-        installed,
-        "train",
-        *words,
-        "--model",
-        "random:smolvlm",
-        "--use-lora",
-        "--epochs",
-        1,
-        cwd=tmp_path,
-    )
+    training = ["--model", "random:smolvlm", "--use-lora", "--epochs", 1]
+    output = call(installed, "train", *words, *training, cwd=tmp_path)
     (folder,) = tmp_path.glob("model_checkpoints/[!.]*")
-    assert "on 2 ranks" in output and output.splitlines()[-1].startswith(
-        "  vlm-ddp evaluate --model"
-    )
+    assert "on 2 ranks" in output
+    assert output.splitlines()[-1].startswith("  vlm-ddp evaluate --model")
+
     call(installed, "evaluate", *words, "--model", folder, "--loss", cwd=tmp_path)
     scores = json.loads((tmp_path / "evaluation/metrics.json").read_text())
-    assert (
-        scores["loss"] == pytest.approx(metrics(folder)[-1]["demo_val_loss"], abs=1e-5)
-        and scores["count"] == 16
-    )
+    assert scores["loss"] == pytest.approx(metrics(folder)[-1]["demo_val_loss"], abs=1e-5)
+    assert scores["count"] == 16
+
     call(installed, "export", folder, "--output", "merged", cwd=tmp_path)
     assert (tmp_path / "merged/model.safetensors").exists()
 
 
 def test_recipes_and_tasks_ship_and_a_copy_is_whole(installed, tmp_path):
-    words = [
-        "--config",
-        "recipes/text_to_video_small.yaml",
-        "--max-steps",
-        2,
-        "--max-val-item-count",
-        1,
-    ]
+    words = ["--config", "recipes/text_to_video_small.yaml"]
+    words += ["--max-steps", 2, "--max-val-item-count", 1]
     assert "Finished" in call(installed, "train", *words, "--report-to", "none", cwd=tmp_path)
     call(installed, "copy", "mine", cwd=tmp_path)
-    copied = {
-        file.relative_to(tmp_path / "mine")
-        for file in (tmp_path / "mine").rglob("*")
-        if file.is_file()
-    }
-    assert copied == scripts_folder.sources().keys()
+    files = [file for file in (tmp_path / "mine").rglob("*") if file.is_file()]
+    copied = {file.relative_to(tmp_path / "mine").as_posix() for file in files}
+    in_git = call(
+        "git", "ls-files", "--cached", "--others", "--exclude-standard", *SHIPPED, cwd=ROOT
+    )
+    assert copied == set(in_git.splitlines())
+
     flags = tmp_path / "mine/vlm_ddp/flags.py"
     flags.write_text(flags.read_text().replace("passes over the data", "my own words"))
     assert "my own words" in call(BIN / "python", "train_ddp.py", "--help", cwd=tmp_path / "mine")
