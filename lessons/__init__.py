@@ -1,1 +1,1 @@
-"""Each lesson makes one common mistake, and prints the wrong number beside the right one. See docs/lessons.md."""
+"""Each lesson makes one common mistake on purpose. See docs/lessons.md."""

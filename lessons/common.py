@@ -10,12 +10,13 @@ import torch.multiprocessing as mp
 
 def on_two_ranks(lesson: Callable[[int], None]) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(as_rank, args=(lesson, f"file://{folder}/meeting"), nprocs=2)
+        rendezvous = f"file://{folder}/rendezvous"  # where the processes find each other
+        mp.spawn(as_rank, args=(lesson, rendezvous), nprocs=2)
 
 
-def as_rank(rank: int, lesson: Callable[[int], None], meeting: str) -> None:
+def as_rank(rank: int, lesson: Callable[[int], None], rendezvous: str) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
+    dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=2)
     lesson(rank)
     dist.barrier()
     dist.destroy_process_group()
