@@ -10,27 +10,39 @@ from vlm_ddp.inputs import packing
 from vlm_ddp.inputs.prompts import ImageInput, Tokens
 
 WORDS = ["", "Total", "Date", "Who", "?", "9", ".00", "May", "Amber", "</s>"]
+# The image, the question and the answer.
 ASKED = [("A", "Total ?", "9 .00 </s>"), ("A", "Date ?", "May </s>"), ("B", "Who ?", "Amber </s>")]
+IMAGE_TOKENS = 3  # for each image
 
 
 def sequence(image: str, question: str, answer: str) -> Tokens:
-    prompt = [0] * 3 + [WORDS.index(word) for word in question.split()]
+    prompt = [0] * IMAGE_TOKENS + [WORDS.index(word) for word in question.split()]
     ids = np.array(prompt + [WORDS.index(word) for word in answer.split()])
-    return Tokens(ids, np.arange(len(ids)) >= len(prompt), [ImageInput(image, [0] * 3, [])])
+    is_answer = np.arange(len(ids)) >= len(prompt)
+    return Tokens(ids, is_answer, [ImageInput(image, [0] * IMAGE_TOKENS, [])])
+
+
+def token_name(token: int) -> str:
+    """In a packed row, the ids -1, -2, ... stand for the images' features."""
+    if token >= 0:
+        return WORDS[token]
+    feature = -1 - token
+    return "image " + "AB"[feature // IMAGE_TOKENS]
 
 
 if __name__ == "__main__":
     sequences = [sequence(*asked) for asked in ASKED]
     row = packing.pack(sequences, packing.distinct_images(sequences), image_token=0)
     (mask,) = packing.block_masks(row)
-    names = [
-        WORDS[token] if token >= 0 else f"image {'AB'[(-1 - token) // 3]}"
-        for token in row.ids.tolist()
-    ]
+    names = [token_name(token) for token in row.ids.tolist()]
+    # 0: hidden, 1: text that is seen, 2: an image that is seen.
+    cells = mask.numpy() * np.where(row.ids < 0, 2, 1)
+
     figure = Figure(figsize=(6.4, 6), layout="constrained")
-    axes, middles = figure.subplots(), np.arange(len(names)) + 0.5
+    axes = figure.subplots()
+    middles = np.arange(len(names)) + 0.5
     colours = ListedColormap(["#f1f3f7", "#2456c9", "#d1600f"])
-    axes.pcolormesh((mask * (1 + (row.ids < 0))).numpy(), cmap=colours, edgecolors="white")
+    axes.pcolormesh(cells, cmap=colours, edgecolors="white")
     axes.set_xticks(middles, names, rotation=90)
     axes.set_yticks(
         middles,
