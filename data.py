@@ -20,7 +20,17 @@ from PIL import Image
 from torch.utils.data import Dataset, DistributedSampler
 from torchvision.transforms import v2
 
-from vlm_ddp.dataset import Example, Examples, Media, Options, Splits, catalog, hub, mixture, sources
+from vlm_ddp.dataset import (
+    Example,
+    Examples,
+    Media,
+    Options,
+    Splits,
+    catalog,
+    hub,
+    mixture,
+    sources,
+)
 from vlm_ddp.inputs import Encoded, ImageInput, MicroBatch, PromptEncoder, micro_batch
 from vlm_ddp.parallel import Ranks, machine, stopping
 from vlm_ddp.util.console import log

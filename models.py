@@ -105,7 +105,9 @@ def choose_what_trains(model: VLM, args: Namespace, new_tokens: bool = False) ->
     net = model.net
     unfreeze = list(args.unfreeze)
     if new_tokens and args.use_lora:
-        log.info("The processor has new tokens, so the embeddings train in full beside the adapter.")
+        log.info(
+            "The processor has new tokens, so the embeddings train in full beside the adapter."
+        )
         unfreeze += trainable.embedding_names(net)
     frozen, unfrozen = trainable.choose(net, model.parts, args.freeze, unfreeze)
     unused = model.family.unused()  # DDP would wait for ever for their gradients

@@ -21,7 +21,9 @@ class Collator(data.Collator):
     def collate(self, chunk: list[Encoded]) -> MicroBatch:
         batch = super().collate(chunk)
         if self.loss and not self.training:
-            batch.extra = super().collate([self.with_other_images(index) for index in batch.indices])
+            batch.extra = super().collate(
+                [self.with_other_images(index) for index in batch.indices]
+            )
         return batch
 
     def with_other_images(self, index: int) -> Encoded:
@@ -47,7 +49,9 @@ class Task(tasks.Task):
     @staticmethod
     def add_flags(parser: flags.Parser) -> None:
         add = parser.group("llava_pretrain")
-        add("--vision-encoder", metavar="MODEL", help="a Hub id or a folder: CLIP, SigLIP, ViT, ...")
+        add(
+            "--vision-encoder", metavar="MODEL", help="a Hub id or a folder: CLIP, SigLIP, ViT, ..."
+        )
         add("--language-model", metavar="MODEL", help="a Hub id or a folder with a causal model")
         parser.set_defaults(model=None, freeze=["vision", "language"], lr=1.5e-4)
 

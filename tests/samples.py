@@ -1,5 +1,7 @@
 """Small clips, token rows and towers for the tests of tasks."""
 
+import io
+
 import av
 import numpy as np
 import torch
@@ -97,3 +99,10 @@ def write_tower(name, folder):
     preprocessor.save_pretrained(folder)
     net.save_pretrained(folder)
     return folder
+
+
+def png(seed):
+    noise(seed).save(buffer := io.BytesIO(), "PNG")
+    return {"bytes": buffer.getvalue(), "path": None}
+
+

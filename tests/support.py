@@ -35,12 +35,15 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import evaluate
+import tasks
 import train_ddp
 from vlm_ddp import flags
 from vlm_ddp.dataset.example import IMAGE
 from vlm_ddp.dataset.media.video import Clip
-from vlm_ddp.inputs.micro_batch import Request
-from vlm_ddp.nets import model_files
+from vlm_ddp.nets import cpu
+from vlm_ddp.run import Run
+from vlm_ddp.util import checkpoint_format
+from vlm_ddp.nets import downloads, model_files
 from vlm_ddp.parallel import launch
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -221,10 +224,31 @@ def script(name, *words, **options):
     )
 
 
+def cut_back(whole, copy, step):
+    """The folder that a kill would leave after later rows were written, but not their checkpoints."""
+    shutil.copytree(whole, copy)
+    for folder, progress in checkpoint_format.listed(copy):
+        if progress["step"] > step:
+            shutil.rmtree(folder)
+    return copy
+
+
+def after_each_step(monkeypatch, action):
+    """Calls `action(step)` in this process, once that step's update is done."""
+    train_step = train_ddp.train_step
+
+    def step_and_act(job, *others):
+        result = train_step(job, *others)
+        action(job.run.step + 1)
+        return result
+
+    monkeypatch.setattr(train_ddp, "train_step", step_and_act)
+
+
 def saved_weights(checkpoint):
     return {
         name: tensor
-        for file in model_files.weight_files(checkpoint)
+        for file in downloads.weight_files(checkpoint)
         for name, tensor in load_file(file).items()
     }
 
@@ -257,35 +281,34 @@ class Parts:
     def __init__(self, model, dataset, *more, dtype=torch.float32, generate=False):
         words = argv(model, dataset, "unused", "--no-validation", *NO_DROPOUT, *more)
         self.args = args = flags.parse_train(
-            words, task=evaluate.find_task(flags.task_named(words))
+            words, task=tasks.find(flags.task_named(words))
         )
-        self.task, stored, self.examples, _ = train_ddp.load_data(args)
-        self.encoder, self.ranks = (
-            self.task.encoder,
-            SimpleNamespace(dtype=dtype, device=CPU, sharded=False),
-        )
+        self.task = tasks.find(args.task)(args)
+        files, self.examples, _ = tasks.load_data(self.task, Run(args))
+        self.encoder = getattr(self.task, "encoder", None)
+        self.ranks = SimpleNamespace(dtype=dtype, device=CPU, sharded=False)
         torch.manual_seed(0)
-        self.model = self.task.load_model(stored, self.ranks, training=True).place(CPU)
+        self.model = self.task.load_model(files, self.ranks, training=True).place(CPU)
+        cpu.speed_up(self.model, args.attention)
         with torch.no_grad():
             for name, parameter in self.model.named_parameters():
                 if "lora_B" in name:  # zero at first, which would hide the gradients of lora_A
                     parameter.normal_(std=0.05)
-        self.collator = self.task.collator(
-            self.examples, self.model, 100, generate, training=not generate
-        )
+        self.collator = self.task.collator(self.examples, self.model, not generate, True, generate)
+        self.collator.batch_size = 100
 
-    def share(self, numbers=None, again=True):
-        numbers = (
-            np.argsort(self.examples.groups, kind="stable")
-            if numbers is None
-            else np.array(numbers)
-        )
-        return self.collator[Request(numbers, np.full(len(numbers), again))]
+    def batches(self, indices=None):
+        if indices is None:
+            indices = np.argsort(self.examples.groups, kind="stable").tolist()
+        return self.collator[0, list(indices)]
+
+    def loss(self, batch):
+        return self.model(batch, self.task.loss)["loss"]
 
     def loss_and_gradients(self):
         self.model.zero_grad()
-        share = self.share()
-        loss = sum(self.model(batch, self.task.loss) for batch in share.batches) / share.targets
+        batches = self.batches()
+        loss = sum(map(self.loss, batches)) / sum(batch.count for batch in batches)
         loss.backward()
         return loss.detach(), gradients(self.model.net)
 

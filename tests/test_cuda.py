@@ -14,7 +14,6 @@ from support import (
     metrics,
     script,
 )
-from test_resume import cut_back
 from test_tasks import TASKS, task_words
 
 GPUS = torch.cuda.device_count()

@@ -9,6 +9,7 @@ import pytest
 from support import FAMILIES, MAIN_FAMILIES, metrics, read_rows, run, script, train, write_rows
 
 import evaluate
+from vlm_ddp.scoring import metrics as scoring
 from vlm_ddp.dataset import documents
 from vlm_ddp.inputs.chat import ChatEncoder
 
@@ -25,8 +26,8 @@ from vlm_ddp.inputs.chat import ChatEncoder
     ],
 )
 def test_anls_follows_the_challenge(prediction, answers, score):
-    assert evaluate.anls(prediction, answers) == score
-    assert evaluate.exact_match(prediction, answers) == (score == 1)
+    assert scoring.anls(prediction, answers) == score
+    assert scoring.exact_match(prediction, answers) == (score == 1)
 
 
 def command(model, *more):
@@ -181,7 +182,7 @@ def assert_text_stays_text(page):
 def test_the_report_is_self_contained_shows_before_and_after_and_puts_the_worst_first(
     tiny, hostile, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(evaluate, "anls", lambda _, answers: [0.9, 0.0, 0.6][int(answers[0][-1])])
+    monkeypatch.setattr(scoring, "anls", lambda _, answers: [0.9, 0.0, 0.6][int(answers[0][-1])])
     page = Page(
         train(tiny("smolvlm"), hostile, tmp_path / "run", "--val-dataset", hostile) / "report.html"
     )

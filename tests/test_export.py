@@ -34,7 +34,7 @@ from vlm_ddp.dataset import sources
 def plain_validation(net, folder, docs):
     """(logits of one example, mean loss of all) with nothing but the libraries."""
     examples, processor = (
-        data.Splits(str(docs), sources.Options()).get("validation"),
+        data.open_dataset(str(docs), sources.Options()).get("validation"),
         AutoProcessor.from_pretrained(folder),
     )
     inputs = [plain_inputs(processor, examples.example(n)) for n in range(len(examples))]
@@ -107,11 +107,11 @@ def test_a_saved_florence_answers_as_in_validation_whatever_decoding_its_base_as
         kind.from_pretrained(folder / "epoch_2")
         for kind in (AutoModelForImageTextToText, AutoProcessor)
     )
-    examples = data.Splits(str(docs), sources.Options()).get("validation")
+    examples = data.open_dataset(str(docs), sources.Options()).get("validation")
     for line in read_rows(folder / "predictions/docs.latest.jsonl"):
         inputs = plain_inputs(processor, examples.example(line["index"]), answered=False)
         ids = net.generate(**inputs, max_new_tokens=5)[0]  # the forced <s>, and four
-        assert processor.decode(ids, skip_special_tokens=True).strip() == line["prediction"]
+        assert processor.decode(ids[ids > 2]).strip() == line["prediction"]  # without <s>, </s>
 
 
 STRANGER = """

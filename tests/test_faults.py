@@ -13,7 +13,7 @@ import pytest
 from support import ROOT, argv, assert_same_weights, finish, metrics, start, train, without
 
 from vlm_ddp.parallel import launch
-from vlm_ddp.run import checkpoints
+from vlm_ddp.util import checkpoint_format
 
 pytestmark = pytest.mark.slow
 KILLS = 25  # in each of four set-ups
@@ -168,7 +168,7 @@ def test_a_link_cut_between_two_hosts_gives_a_clear_failure_and_then_an_exact_re
             for process in processes:
                 output = process.communicate(timeout=120)[0]
                 assert process.returncode and "lost contact with the other ranks" in output, output
-        assert checkpoints.newest(folder).name != "epoch_30"
+        assert checkpoint_format.newest(folder).name != "epoch_30"
         ip(1, "link", "set", "wire", "up")
         with launched() as processes:
             for process in processes:

@@ -11,7 +11,7 @@ from support import FAMILIES, NO_DROPOUT, Parts, assert_same_weights, metrics, t
 
 import data
 import models
-from vlm_ddp.inputs.micro_batch import Request
+from vlm_ddp.nets.families import Family
 
 
 def entries(cache):
@@ -21,13 +21,13 @@ def entries(cache):
 @pytest.fixture
 def looks(monkeypatch):
     """How often a tower ran on an image of the data."""
-    keys, run_frozen_parts = [], models.VisionLanguageModel.run_frozen_parts
+    keys, run_frozen_parts = [], models.VLM.run_frozen_parts
 
     def counted(model, page):
         keys.extend([page.key] if page.key else [])
         return run_frozen_parts(model, page)
 
-    monkeypatch.setattr(models.VisionLanguageModel, "run_frozen_parts", counted)
+    monkeypatch.setattr(models.VLM, "run_frozen_parts", counted)
     return keys
 
 
@@ -131,22 +131,17 @@ def test_other_weights_of_the_tower_have_entries_of_their_own(tiny, docs, tmp_pa
 
 
 def rotate_in_the_collator(monkeypatch):
-    def rotated(self, picture, pages, again, epoch=0):
-        image = picture.open().rotate(random.Random(picture.digest() + str(epoch)).uniform(-20, 20))
-        pages[picture] = dataclasses.replace(self.encoder.page(image, picture.digest()), keep=True)
-        return pages[picture]
+    def rotated(self, media, epoch):
+        angle = random.Random(media.digest() + str(epoch)).uniform(-20, 20)
+        return self.encoder.process(media.open().rotate(angle), media.digest())
 
-    monkeypatch.setattr(data.Collator, "page", rotated)
+    monkeypatch.setattr(data.Collator, "load_image", rotated)
 
 
 def in_the_tower(change):
     def edit(monkeypatch):
-        tower = models.VisionLanguageModel.tower
-        monkeypatch.setattr(
-            models.VisionLanguageModel,
-            "tower",
-            lambda self, pixels, pages: tower(self, change(self, pixels), pages),
-        )
+        pixels = Family.pixels
+        monkeypatch.setattr(Family, "pixels", lambda self, images: change(self.net, pixels(self, images)))
 
     return edit
 
@@ -226,7 +221,7 @@ def test_augmentation_differs_by_epoch_and_does_not_tilt_a_page_whose_answers_ho
             tmp_path / "r.jsonl", [{"image": "grey.png", "question": "Where?", "answer": answer}]
         )
         collator = Parts(tiny("florence2"), rows, "--augment").collator
-        return collator[Request(np.array([0]), np.array([False]), epoch)].batches[0].pages[0].pixels
+        return collator[epoch, [0]][0].images[0].pixels
 
     Image.new("RGB", (200, 200), "grey").save(tmp_path / "grey.png")
     assert not torch.equal(pixels("x", 0), pixels("x", 1))

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from support import Parts, metrics, noise, read_rows, train, write_rows
 
 import data
+from vlm_ddp.dataset import catalog
 from vlm_ddp import flags
 from vlm_ddp.dataset.example import IMAGE
 from vlm_ddp.dataset.readers import files
@@ -101,7 +102,7 @@ def write(path, rows):
 
 
 def read(path, **options):
-    examples = data.Splits(str(path), Options(**options)).get("train", hold_out=False)
+    examples = data.open_dataset(str(path), Options(**options)).get("train", hold_out=False)
     assert not [fault for source in examples.sources for fault in source.faults]
     found = map(examples.example, range(len(examples)))
     return [
@@ -385,7 +386,8 @@ def test_one_message_lists_every_bad_row_and_skipping_is_counted(tiny, folder, c
 
 
 def load(*words):
-    return data.load(flags.parse_train(list(map(str, words))))
+    args = flags.parse_train(list(map(str, words)))
+    return catalog.load(args, data.open_dataset, Options.of(args))
 
 
 def images_of(examples):
@@ -414,17 +416,17 @@ def test_a_split_that_we_make_keeps_copies_of_an_image_together_whatever_the_see
     assert (
         images_of(other["many"])
         == images_of(sets["many"])
-        == images_of(data.Splits(str(many), Options()).for_scoring("validation"))
+        == images_of(data.open_dataset(str(many), Options()).for_scoring("validation"))
     )
     assert (
         len(load("--dataset", many, "--no-validation")[0])
-        == len(data.Splits(str(many), Options()).for_scoring())
+        == len(data.open_dataset(str(many), Options()).for_scoring())
         == 160
     )
 
 
 def test_a_split_by_column_keeps_each_value_in_one_part(many):
-    splits = data.Splits(str(many), Options(split_ratios=(5, 2, 1), split_by="vendor"))
+    splits = data.open_dataset(str(many), Options(split_ratios=(5, 2, 1), split_by="vendor"))
     vendors = [
         {int(row) % 8 for row in splits.get(name).index["row"]}
         for name in ("train", "validation", "test")
@@ -483,6 +485,6 @@ def test_a_faulty_mixture_is_refused(tmp_path, sources):
 
 
 def test_the_demo_has_three_splits_of_different_pages():
-    parts = [data.Splits("demo", Options()).get(name) for name in ("train", "validation", "test")]
+    parts = [data.open_dataset("demo", Options()).get(name) for name in ("train", "validation", "test")]
     assert len(set().union(*map(images_of, parts))) * 4 == sum(map(len, parts))
     assert len({answer for _, answer, _ in parts[1]}) > len(parts[1]) * 0.8

@@ -6,6 +6,12 @@ import torch.nn.functional as F
 from support import FAMILIES, MAIN_FAMILIES, Parts, assert_equals_plain, plain_inputs, write_rows
 from torch.utils.flop_counter import FlopCounterMode
 
+import models
+from vlm_ddp.dataset.example import IMAGE, Example
+from vlm_ddp.dataset.media.images import Picture
+from vlm_ddp.inputs import micro_batch
+from vlm_ddp.nets import loading, model_files
+from vlm_ddp.nets.generation import generate
 from vlm_ddp.inputs import packing
 from vlm_ddp.nets import attention, cpu
 from vlm_ddp.parallel import layers
@@ -77,7 +83,7 @@ def test_florence_labels_are_shifted_once(tiny, docs):
     parts = Parts(tiny("florence2"), docs)
     inputs = plain_inputs(parts.encoder.processor, parts.examples.example(0))
     labels = inputs.pop("labels")
-    ours = parts.model(parts.share([0]).batches[0])
+    ours = parts.loss(parts.batches([0])[0])
     parts.model.net.set_attn_implementation("sdpa")
     logits = parts.model.net(
         **inputs, decoder_input_ids=torch.cat([torch.tensor([[2]]), labels[:, :-1]], 1)
@@ -92,37 +98,37 @@ def test_the_tower_sees_each_image_once_and_no_padding_tile(tiny, docs, family):
     parts.model.part("vision").register_forward_pre_hook(
         lambda _, inputs: seen.append(len(inputs[0]))
     )
-    (batch,) = parts.share().batches
-    parts.model(batch)
+    (batch,) = parts.batches()
+    parts.loss(batch)
     alone = [
-        parts.encoder.page(parts.examples.example(n).images[0].open()).pixels
+        parts.encoder.process(parts.examples.example(n).images[0].open()).pixels
         for n in parts.examples.firsts()
     ]
-    assert len(batch.numbers) == 13 and len(alone) == 5
+    assert len(batch.indices) == 13 and len(alone) == 5
     assert seen == [sum(map(len, alone))]
 
 
 def test_a_row_holds_each_prefix_once_and_logits_come_only_at_answers(tiny, docs):
     parts, rows = Parts(tiny("smolvlm"), docs), []
     parts.model.net.lm_head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
-    share = parts.share()
-    parts.model(batch := share.batches[0])
+    (batch,) = parts.batches()
+    parts.loss(batch)
     features = batch.inputs.ids[batch.inputs.ids < 0]
     assert (
         len(features)
         == len(features.unique())
-        == sum(page.tokens.count(parts.encoder.image_token) for page in batch.pages)
+        == sum(page.tokens.count(parts.encoder.image_token) for page in batch.images)
     )
-    assert len(batch.inputs.ids) < share.tokens * 0.6
-    assert rows == [share.targets]
+    assert len(batch.inputs.ids) < batch.stats["tokens"] * 0.6
+    assert rows == [batch.count]
 
 
 def test_passes_respect_the_bounds_on_tokens_and_images(tiny, docs):
-    by_tokens = Parts(tiny("smolvlm"), docs, "--pack-tokens", 120).share().batches
+    by_tokens = Parts(tiny("smolvlm"), docs, "--pack-tokens", 120).batches()
     assert len(by_tokens) > 1 and max(len(batch.inputs.ids) for batch in by_tokens) <= 120
     assert [
-        len(batch.pages)
-        for batch in Parts(tiny("smolvlm"), docs, "--pack-images", 2).share().batches
+        len(batch.images)
+        for batch in Parts(tiny("smolvlm"), docs, "--pack-images", 2).batches()
     ] == [2, 2, 1]
 
 
@@ -138,7 +144,7 @@ def test_attention_grows_with_the_number_of_groups_and_not_its_square(tiny, tmp_
 
     def flops(count):
         with FlopCounterMode(display=False) as counter:
-            parts.model(parts.share(range(count)).batches[0])
+            parts.loss(parts.batches(range(count))[0])
         return counter.get_flop_counts()["Global"][torch.ops.aten.bmm]
 
     assert flops(96) < 9 * flops(12)
@@ -170,7 +176,7 @@ def test_a_chunked_loss_and_checkpointed_activations_change_nothing_even_with_dr
             return parts.loss_and_gradients(), sum(kept)
 
     before, large = measure()
-    monkeypatch.setattr(layers, "LOGITS_AT_ONCE", 5 * parts.model.net.lm_head.out_features)
+    monkeypatch.setattr(models, "LOGITS_AT_ONCE", 5 * parts.model.net.lm_head.out_features)
     layers.checkpoint_activations(parts.model)
     after, small = measure()
     torch.testing.assert_close(after, before, atol=1e-6, rtol=1e-5)
@@ -180,20 +186,20 @@ def test_a_chunked_loss_and_checkpointed_activations_change_nothing_even_with_dr
 @pytest.mark.parametrize("family", FAMILIES)
 def test_answers_equal_those_of_plain_generate(tiny, docs, family):
     parts = Parts(tiny(family), docs, "--max-new-tokens", 8, generate=True)
-    net, (batch,) = parts.model.eval().net, parts.share().batches
+    net, (batch,) = parts.model.eval().net, parts.batches()
     with torch.no_grad():  # larger weights, so that answers differ between questions
         for parameter in parts.model.part("language").parameters():
             parameter *= 4 if parameter.ndim > 1 else 1
-    endless = parts.model.answer(batch, set())[1]
+    endless = generate(parts.model, batch, set())
     stop = {
         endless[0][1],
         endless[5][4],
         *parts.encoder.stop,
     }  # so that they end at different times
-    ours = parts.model.answer(batch, stop)[1]
+    ours = generate(parts.model, batch, stop)
     assert len(set(map(len, ours))) > 1 and len(set(map(tuple, ours))) > 3
     net.set_attn_implementation("sdpa")
-    for number, answer in zip(batch.numbers, ours, strict=True):
+    for number, answer in zip(batch.indices, ours, strict=True):
         inputs = plain_inputs(
             parts.encoder.processor, parts.examples.example(number), answered=False
         )
@@ -232,21 +238,21 @@ def test_attention_by_head_equals_sdpa():
         mask = None if mask is None else attention.additive(mask, torch.bfloat16)
         expected = F.scaled_dot_product_attention(q, k, v, mask)
         torch.testing.assert_close(
-            attention.auto(q, k, v, mask, 0.0, 0.25), expected, atol=0.03, rtol=0.02
+            cpu.attention_by_products(q, k, v, mask, 0.0, 0.25), expected, atol=0.03, rtol=0.02
         )
 
 
 def test_fast_dropout_drops_at_its_rate_keeps_the_mean_and_follows_the_seed():
     values = torch.ones(400, 501, requires_grad=True)
     torch.manual_seed(0)
-    dropped = cpu.dropout(values, 0.1)
+    dropped = cpu.fast_dropout(values, 0.1)
     dropped.sum().backward()
     assert (dropped == 0).float().mean().item() == pytest.approx(0.1, abs=0.003)
     assert dropped.mean().item() == pytest.approx(1, abs=0.004)
     assert torch.equal(values.grad, dropped)
-    assert not torch.equal(cpu.dropout(values, 0.1), dropped)
+    assert not torch.equal(cpu.fast_dropout(values, 0.1), dropped)
     torch.manual_seed(0)
-    assert torch.equal(cpu.dropout(values, 0.1), dropped)
+    assert torch.equal(cpu.fast_dropout(values, 0.1), dropped)
 
 
 def test_bart_drops_the_same_tensors_with_the_fast_dropout_as_without(tiny, docs, monkeypatch):
@@ -256,8 +262,22 @@ def test_bart_drops_the_same_tensors_with_the_fast_dropout_as_without(tiny, docs
         )  # stands in for the random mask, and shows where it acts
 
     monkeypatch.setattr(F, "dropout", halve)
-    monkeypatch.setattr(cpu, "dropout", halve)
+    monkeypatch.setattr(cpu, "fast_dropout", halve)
     flags = ("--dropout", 0.3, "--attention", "eager", "--freeze", "vision")
     hooked = Parts(tiny("florence2"), docs, *flags).loss_and_gradients()
     monkeypatch.setattr(cpu, "use_in_bart", lambda layer: None)
     torch.testing.assert_close(hooked, Parts(tiny("florence2"), docs, *flags).loss_and_gradients())
+
+
+def test_loading_prompts_and_generation_need_no_process_group_and_no_flags(tiny, docs):
+    files = model_files.locate(str(tiny("smolvlm")))
+    encoder = loading.load_encoder(files, loading.PromptOptions(image_size=32))
+    model = loading.load_model(files, torch.float32, torch.device("cpu"))
+    picture = Picture(str(docs / "images/0.png"))
+    example = Example((picture,), ((IMAGE + "Who sent it?", ""),), answers=())
+    encoded = micro_batch.encode(encoder, 0, example, [encoder.open(picture)], False, 4)
+    (ours,) = generate(model, micro_batch.assemble(encoder, [encoded], False, 4), set())
+    assert not torch.distributed.is_initialized()
+    model.net.set_attn_implementation("sdpa")
+    inputs = plain_inputs(encoder.processor, example, answered=False)
+    assert ours == model.net.generate(**inputs, max_new_tokens=4)[0, -4:].tolist()

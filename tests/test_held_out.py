@@ -14,8 +14,8 @@ import data
 import evaluate
 from vlm_ddp import export
 from vlm_ddp.dataset.sources import Options
-from vlm_ddp.nets import model_files
-from vlm_ddp.run import checkpoints
+from vlm_ddp.nets import downloads, model_files
+from vlm_ddp.util import checkpoint_format
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def sheet(path, scans, numbers):
 
 
 def sides(path, **options):
-    source = data.Splits(str(path), Options(**options))
+    source = data.open_dataset(str(path), Options(**options))
     parts = {name: source.get(name) for name in ("train", "validation", "test")}
     return {
         part.example(n).answers[0]: name for name, part in parts.items() for n in range(len(part))
@@ -131,14 +131,15 @@ def test_the_best_checkpoint_is_saved_kept_named_and_meant_by_the_run(
 
     def scripted(*arguments):
         scores, step = real(*arguments), next(steps)
-        scores.sums["loss"] = scores.targets * (1.0 + (step != 3))
-        scores.measures = dict.fromkeys(scores.measures, float(step == 2))
+        scores.metrics["loss"] = 1.0 + (step != 3)
+        if "anls" in scores.metrics:
+            scores.metrics["anls"] = float(step == 2)
         return scores
 
     monkeypatch.setattr(evaluate, "score", scripted)
     more = ("--eval-steps", 1, "--keep-checkpoints", 1, "--val-metrics", val_metrics)
     folder = train(tiny("smolvlm"), docs, tmp_path / "run", *more)
-    assert [path.name for path, _ in checkpoints.listed(folder)] == [best, "epoch_1", "epoch_2"]
+    assert [path.name for path, _ in checkpoint_format.listed(folder)] == [best, "epoch_1", "epoch_2"]
     assert f"The best model is in {folder / best}," in capsys.readouterr().out
     assert model_files.locate(str(folder)).folder.name == best
 
@@ -158,7 +159,7 @@ def test_a_checkpoint_knows_its_questions_and_the_length_of_its_answers(tiny, do
             ["--model", str(tmp_path / "run"), "--image", rows[0]["image"]]
         )
     )
-    assert job.task.max_new_tokens > len(job.task.encoder.tokenizer("z " * 80).input_ids) > 128
+    assert job.task.facts["max_new_tokens"] > len(job.task.encoder.tokenizer("z " * 80).input_ids) > 128
     assert [question for question, _, _ in job.examples] == ["All of it?"]
     assert "Amber" not in (tmp_path / "run/epoch_2/README.md").read_text()
 
@@ -191,7 +192,7 @@ def test_only_the_shards_that_the_index_names_are_weights(tiny, tmp_path):
     before = model_files.locate(str(tmp_path)).fingerprint()
     (tmp_path / "consolidated.safetensors").write_bytes(b"the same in another layout")
     assert (
-        len(model_files.weight_files(tmp_path)) > 1
+        len(downloads.weight_files(tmp_path)) > 1
         and model_files.locate(str(tmp_path)).fingerprint() == before
     )
 

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 from PIL import Image
+from samples import png
 from support import metrics, noise, read_rows, run, script, train
 
 import data
@@ -32,11 +33,6 @@ PAIRED = datasets.Features(
     images=datasets.List(datasets.Image()),
     texts=datasets.List(dict.fromkeys(("user", "assistant", "source"), STRING)),
 )
-
-
-def png(seed):
-    noise(seed).save(buffer := io.BytesIO(), "PNG")
-    return {"bytes": buffer.getvalue(), "path": None}
 
 
 def repository(folder, features, configs):

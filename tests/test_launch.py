@@ -17,7 +17,7 @@ from support import ROOT, argv, finish, metrics, start, train
 
 import train_ddp
 from vlm_ddp.parallel import launch, machine
-from vlm_ddp.run import checkpoints
+from vlm_ddp.util import checkpoint_format
 
 
 def in_a_shell(words, on_hangup=signal.SIG_DFL, stderr=None, spawns=False):
@@ -73,7 +73,7 @@ def signal_all(processes, number):
 
 def assert_stopped(folder, processes):
     assert finish(processes) == [75] * len(processes)
-    assert checkpoints.newest(folder).name == f"step_{metrics(folder)[-1]['step']}"
+    assert checkpoint_format.newest(folder).name == f"step_{metrics(folder)[-1]['step']}"
     assert "--run-name run" in (folder / "train.log").read_text().partition("To resume:")[2]
 
 
@@ -130,7 +130,7 @@ def under_torchrun(folder):
         TORCHELASTIC_ERROR_FILE=f"{folder}/{local_rank}/error.json", LOCAL_WORLD_SIZE="3"
     )
     job = "private text " * 100_000  # more than a pipe holds
-    with launch.prepared(lambda _: job if local_rank == "0" else None, None) as given:
+    with launch.once_per_machine(lambda _: job if local_rank == "0" else None, None) as given:
         assert not [file for file in folder.rglob("*") if file.is_file()]
         return 0 if given.job == job else 1
 

@@ -15,7 +15,7 @@ from support import (
 )
 
 from tasks import llava_pretrain
-from vlm_ddp.run import checkpoints
+from vlm_ddp.util import checkpoint_format
 
 PAIRS = [("clip", "mistral"), ("siglip", "mistral"), ("dinov2", "gpt2"), ("vit", "gpt2")]
 
@@ -43,7 +43,7 @@ def test_the_assembled_model_gives_the_plain_loss_and_keeps_the_language_model(d
     parts = Parts(None, docs, *(words := joining(*pair)))
     assert parts.model.trained == {"projector"}
     assert (
-        len(parts.share([0]).batches[0].pages[0].tokens) == 16
+        len(parts.batches([0])[0].images[0].tokens) == 16
     )  # four by four patches, and no class token
     assert_equals_plain(parts)
     original, ids = (
@@ -109,7 +109,7 @@ def test_only_the_projector_trains_from_cached_tower_features_and_the_result_tra
 def test_the_shuffled_loss_has_the_same_text_and_another_image(docs, joining):
     parts = Parts(None, docs, *joining())
     for number in range(len(parts.examples)):
-        (right,) = parts.share([number]).batches
+        (right,) = parts.batches([number])
         wrong = llava_pretrain.with_other_images(parts.collator, [number])
         assert (
             torch.equal(right.inputs.ids, wrong.inputs.ids)
@@ -122,7 +122,7 @@ def test_a_resume_with_another_tower_is_refused(docs, joining, tmp_path, capsys)
     train(None, docs, folder, *joining("siglip"), status=2)
     assert (
         "--vision-encoder was" in capsys.readouterr().err
-        and checkpoints.newest(folder).name == "step_1"
+        and checkpoint_format.newest(folder).name == "step_1"
     )
 
 

@@ -29,7 +29,7 @@ def one_row(tmp_path, docs, question, answer, **more):
 def encoded(parts):
     example = parts.examples.example(0)
     return parts.encoder.encode(
-        example, [parts.encoder.page(picture.open()) for picture in example.images]
+        example, [parts.encoder.process(picture.open()) for picture in example.images]
     )
 
 
@@ -46,7 +46,7 @@ def test_after_a_long_prompt_only_the_answer_and_its_end_token_count(
     tiny, docs, tmp_path, family, trained
 ):
     parts = Parts(tiny(family), one_row(tmp_path, docs, "What is the total? " * 20, "x"))
-    assert parts.encoder.tokenizer.decode(parts.share().batches[0].inputs.targets) == trained
+    assert parts.encoder.tokenizer.decode(parts.batches()[0].inputs.targets) == trained
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -57,7 +57,7 @@ def test_control_tokens_that_a_user_types_stay_text(tiny, docs, tmp_path, family
     answer = sequence.ids[sequence.trains].tolist()
     assert parts.encoder.decode(answer) == typed
     assert sum(token in parts.encoder.stop for token in answer) == 1
-    assert (sequence.ids == parts.encoder.image_token).sum() == sequence.pages[0].tokens.count(
+    assert (sequence.ids == parts.encoder.image_token).sum() == sequence.images[0].tokens.count(
         parts.encoder.image_token
     )
 
@@ -81,7 +81,7 @@ def test_the_length_limit_drops_whole_turns_and_counts_them(tiny, docs, tmp_path
     for short, long in zip(kept, encoded(whole), strict=False):
         assert short.trains[-1] and short.ids.tolist() == long.ids[: len(short.ids)].tolist()
     assert 0 < sum(len(sequence.answer_ends) for sequence in kept) < 14
-    assert parts.share().shortened == 1
+    assert parts.batches()[0].stats["shortened"] == 1
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -130,7 +130,7 @@ def test_an_answer_never_trains_without_its_whole_question(tiny, docs, tmp_path,
     rows = write_rows(
         tmp_path / "two.jsonl", [*read_rows(alone), read_rows(alone)[0] | {"question": "Who?"}]
     )
-    assert [batch.numbers for batch in Parts(tiny(family), rows).share().batches] == [[1]]
+    assert [batch.indices for batch in Parts(tiny(family), rows).batches()] == [[1]]
     run = train(tiny(family), rows, tmp_path / "run", "--val-dataset", rows, "--epochs", 1)
     assert "1 turns of 1 examples are over the limit" in capsys.readouterr().out
     assert (run / "train.log").read_text().count(

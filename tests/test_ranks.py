@@ -6,7 +6,9 @@ import sys
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from support import (
+    after_each_step,
     MAIN_FAMILIES,
     NO_DROPOUT,
     ROOT,
@@ -23,7 +25,6 @@ from support import (
 )
 
 import train_ddp
-from vlm_ddp.run.progress import Losses
 
 MODES = {"full": (), "lora": ("--use-lora",)}
 SAME = (*NO_DROPOUT, "--global-batch-size", 4, "--lr", 1e-4, "--log-gradients")
@@ -220,10 +221,8 @@ def test_each_rank_holds_its_share_of_the_bytes(tiny, docs, tmp_path, parallel, 
     assert figures["optimizer_gb"] == pytest.approx(2 * whole * optimizer, rel=0.15)
 
 
-def test_gradients_are_exchanged_once_a_step_and_nothing_is_read_back_between_rows(
-    tiny, docs, tmp_path, monkeypatch
-):
-    exchanges, reads, read = [], [], Losses.read
+def test_gradients_are_exchanged_once_a_step(tiny, docs, tmp_path, monkeypatch):
+    exchanges = []
 
     class Counting(train_ddp.DDP):
         def __init__(self, *args, **options):
@@ -232,21 +231,28 @@ def test_gradients_are_exchanged_once_a_step_and_nothing_is_read_back_between_ro
 
     def count(_, bucket):
         exchanges.append(bucket.is_last())
-        (done := torch.futures.Future()).set_result(bucket.buffer())
+        done = torch.futures.Future()
+        done.set_result(bucket.buffer())
         return done
 
     monkeypatch.setattr(train_ddp, "DDP", Counting)
-    monkeypatch.setattr(Losses, "read", lambda self: reads.append(self.progress.step) or read(self))
-    train(
-        tiny("smolvlm"),
-        docs,
-        tmp_path / "run",
-        "--batch-size",
-        1,
-        "--global-batch-size",
-        4,
-        "--log-steps",
-        3,
-    )
+    train(tiny("smolvlm"), docs, tmp_path / "run", "--batch-size", 1, "--global-batch-size", 4)
     assert sum(exchanges) == 8
-    assert sorted(set(reads)) == [3, 4, 6, 8]
+
+
+def test_no_result_of_the_model_is_read_back_between_two_rows(tiny, docs, tmp_path, monkeypatch):
+    """On a GPU each read would wait for it. Results are floats, and the CPU's counts are not."""
+    done, reads = [], []
+    after_each_step(monkeypatch, done.append)
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            name = getattr(function, "__name__", "")
+            if name in ("item", "tolist", "__float__", "__bool__", "__int__"):
+                if args[0].is_floating_point() or args[0].dtype == torch.bool:
+                    reads.append(len(done))
+            return function(*args, **kwargs or {})
+
+    with Spy():
+        train(tiny("smolvlm"), docs, tmp_path / "run", "--log-steps", 3, "--no-validation", "--use-lora")
+    assert sorted(set(reads) - {0}) == [3, 4, 6, 8]

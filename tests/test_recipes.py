@@ -11,14 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import ROOT, Parts, metrics, noise, read_rows, run, train, write_rows
+from vlm_ddp.nets.generation import Sampling
 
 import evaluate
+import tasks
 import models
+from vlm_ddp.nets import families
 from benchmarks import counted
 from tasks import text_to_video
 from vlm_ddp import flags
 from vlm_ddp.dataset import sources
-from vlm_ddp.nets.sampling import Sampling
 from vlm_ddp.tasklib import llava_assembly
 
 NAMES = ["florence2_docvqa", "video_score", "llava_pretrain", "mixture_pretrain", "text_to_video"]
@@ -34,14 +36,14 @@ PROJECTOR = 1024 * 4096 + 4096 * 4096 + 2 * 4096
 
 def parsed(name, *more):
     words = ["--config", str(ROOT / f"recipes/{name}.yaml"), *more]
-    return flags.parse_train(words, task=evaluate.find_task(flags.task_named(words)))
+    return flags.parse_train(words, task=tasks.find(flags.task_named(words)))
 
 
 def built(config, args, family=None):
     """(the model, its parameters by part, those that train by part)."""
     with torch.device("meta"):
         auto = hf.AutoModelForCausalLM if family else hf.AutoModelForImageTextToText
-        model = (family or models.family(config))(auto.from_config(config), torch.bfloat16)
+        model = models.VLM(auto.from_config(config), family or families.of(config), torch.bfloat16)
         models.choose_what_trains(model, args)
     total, trained = Counter(), Counter()
     for name, parameter in model.net.named_parameters():
@@ -133,7 +135,7 @@ def test_text_to_video_at_full_size():
     config = text_to_video.architecture(
         args.layers, args.width, args.heads, args.vocab_size, args.layout[-1]
     )
-    model, total, trained = built(config, args, text_to_video.Transformer)
+    model, total, trained = built(config, args, text_to_video.LanguageModelAlone)
     assert (
         trained == total and total.total() == 48 * (12 * 3072**2 + 4 * 3072) + 150_010 * 3072 + 3072
     )
@@ -167,7 +169,7 @@ def test_a_small_recipe_runs_by_its_name_from_any_folder_with_florences_task_pro
     assert "Settings: dataset=demo:florence" in (folder / "train.log").read_text()
     assert metrics(folder)[-1]["florence_val_loss"] < metrics(folder)[0]["florence_val_loss"]
     parts = Parts(folder, "demo:florence", "--max-rows", 4)
-    inputs, decode = parts.share().batches[0].inputs, parts.encoder.tokenizer.decode
+    inputs, decode = parts.batches()[0].inputs, parts.encoder.tokenizer.decode
     asked = [
         decode(ids[real & (ids >= 0)], skip_special_tokens=True)
         for ids, real in zip(inputs.ids, inputs.real, strict=True)
@@ -219,7 +221,7 @@ def test_padding_and_stretching_keep_what_a_centre_crop_cuts_and_are_remembered(
 
     def dark(model, *more):
         return (
-            (Parts(model, rows, *more).share().batches[0].pages[0].pixels[0, 0] < -1)
+            (Parts(model, rows, *more).batches()[0].images[0].pixels[0, 0] < -1)
             .float()
             .mean()
             .item()
@@ -230,7 +232,7 @@ def test_padding_and_stretching_keep_what_a_centre_crop_cuts_and_are_remembered(
     folder = train(
         tiny("llava"), rows, tmp_path / "run", "--no-validation", "--image-fit", "stretch"
     )
-    assert dark(folder) == 1 / 4 and "stretch it" in (folder / "epoch_2/README.md").read_text()
+    assert dark(folder) == 1 / 4 and "image.resize(" in (folder / "epoch_2/README.md").read_text()
 
 
 def test_a_processor_from_another_folder_is_used_and_saved(tiny, docs, tmp_path):
@@ -242,7 +244,7 @@ def test_a_processor_from_another_folder_is_used_and_saved(tiny, docs, tmp_path)
     )
     parts = Parts(folder, docs)
     assert "HUMAN" in parts.encoder.tokenizer.decode(
-        parts.share([0]).batches[0].inputs.ids.clamp(min=0)
+        parts.batches([0])[0].inputs.ids.clamp(min=0)
     )
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 from support import (
+    after_each_step, cut_back,
     NO_DROPOUT,
     ROOT,
     assert_same_metrics,
@@ -22,24 +23,14 @@ from support import (
 
 import data
 import evaluate
-from vlm_ddp.run import checkpoints
-from vlm_ddp.run.progress import Progress
+from vlm_ddp.util import checkpoint_format
 from vlm_ddp.util import storage
 
 EVERY_STEP = ("--save-steps", 1, "--keep-checkpoints", 9, "--global-batch-size", 4)
 
 
-def cut_back(whole, copy, step):
-    """The folder that a kill after the rows of later steps were written, but not their checkpoints, would leave."""
-    shutil.copytree(whole, copy)
-    for folder, progress in checkpoints.listed(copy):
-        if progress["step"] > step:
-            shutil.rmtree(folder)
-    return copy
-
-
 def names(folder):
-    return [path.name for path, _ in checkpoints.listed(folder)]
+    return [path.name for path, _ in checkpoint_format.listed(folder)]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +89,7 @@ def test_a_resume_in_the_second_epoch_is_bit_for_bit_with_dropout_on(
     assert_same_weights(whole / "epoch_2", resumed / "epoch_2")
     assert metrics(resumed) == metrics(whole)
     scalers = [
-        checkpoints.read_state(folder / "epoch_2")["progress"]["scaler"]
+        checkpoint_format.read_state(folder / "epoch_2")["progress"]["scaler"]
         for folder in (whole, resumed)
     ]
     assert scalers[0] == scalers[1] and bool(scalers[0]) == ("fp16" in more)
@@ -142,14 +133,7 @@ def test_one_run_can_pass_through_every_layout(tiny, docs, tmp_path, mode):
 
 
 def signal_at(monkeypatch, step):
-    advance = Progress.advance
-
-    def advance_and_signal(self, *args):
-        advance(self, *args)
-        if self.step == step:
-            os.kill(os.getpid(), signal.SIGTERM)
-
-    monkeypatch.setattr(Progress, "advance", advance_and_signal)
+    after_each_step(monkeypatch, lambda done: done == step and os.kill(os.getpid(), signal.SIGTERM))
 
 
 @pytest.mark.parametrize(
@@ -167,7 +151,7 @@ def test_a_stopped_run_saves_and_resumes_without_reading_earlier_data(
     monkeypatch.setattr(
         data.Collator,
         "__getitem__",
-        lambda c, r: loaded.append(len(r.numbers) * (not c.generate)) or load(c, r),
+        lambda c, r: loaded.append(len(r[1]) * (not c.generate)) or load(c, r),
     )
     train(tiny("florence2"), docs, folder, "--log-steps", 3)
     assert sum(loaded) == {2: 18, 4: 13, 8: 0}[step]
@@ -366,9 +350,10 @@ def test_a_later_format_is_refused(tiny, docs, finished, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("mode", ["full", "lora"])
-def test_a_checkpoint_of_format_1_opens_and_resumes(tmp_path, monkeypatch, mode):
+@pytest.mark.parametrize("fixture", ["format_1"])
+def test_a_stored_checkpoint_opens_and_resumes(tmp_path, monkeypatch, fixture, mode):
     """These files stand for what users have stored. They are never made again."""
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / fixture, tmp_path / "copy"))
     run(
         [
             "--model",

@@ -6,7 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data import GroupedSampler
+from argparse import Namespace
+from vlm_ddp.run import Run
+from data import Collator, GroupedSampler
 from vlm_ddp.dataset import splits
 from vlm_ddp.dataset.index import ENTRY, Examples
 from vlm_ddp.inputs import packing
@@ -31,7 +33,7 @@ def steps(dataset, global_batch, ranks, per_image=4, seed=0, epoch=0, offset=0):
     for sampler in samplers:
         sampler.set_epoch(epoch, offset)
     return [
-        np.concatenate([share.numbers for share in shares]).tolist()
+        np.concatenate([np.array(indices, int) for _, indices in shares]).tolist()
         for shares in zip(*samplers, strict=True)
     ]
 
@@ -82,18 +84,19 @@ def test_work_is_balanced_where_equal_counts_would_not_be():
 
 
 @given(GROUPS, st.integers(1, 6), st.integers(1, 25))
-def test_an_image_is_marked_for_the_cache_exactly_when_it_comes_again(
-    groups, global_batch, total_steps
-):
-    sampler, seen = GroupedSampler(examples(groups), global_batch, 3, 1, 0, 0, 2), []
+def test_an_image_that_comes_again_is_marked_for_the_cache(groups, global_batch, total_steps):
+    dataset, run = examples(groups), Run(Namespace(exit_after_minutes=None))
+    run.epoch_size, run.global_batch, run.total_steps = len(groups), global_batch, total_steps
+    args = Namespace(augment=False)
+    collator = Collator(dataset, None, args, 3, training=True, last_epoch=run.last_epoch())
+    sampler, seen = GroupedSampler(dataset, global_batch, 3, 1, 0, 0, 2), []
     for epoch in range(total_steps):
-        sampler.set_epoch(epoch, steps_left=total_steps - len(seen))
-        seen += [
-            (np.array(groups)[share.numbers].tolist(), share.again.tolist()) for share in sampler
-        ]
-    assert len(seen) == total_steps
-    for step, (own, again) in enumerate(seen):
-        assert again == [any(group in later for later, _ in seen[step + 1 :]) for group in own]
+        sampler.set_epoch(epoch, max_steps=total_steps - len(seen))
+        seen += list(sampler)
+    assert len(seen) == total_steps and seen[-1][0] == run.last_epoch()
+    for step, (epoch, indices) in enumerate(seen):
+        later = {groups[index] for _, others in seen[step + 1 :] for index in others}
+        assert all(collator.will_recur(index, epoch) for index in indices if groups[index] in later)
 
 
 @given(st.integers(1, 30), st.integers(1, 30), st.integers(1, 4))

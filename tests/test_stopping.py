@@ -15,6 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import (
+    after_each_step,
     CPU,
     FORKS,
     NO_DROPOUT,
@@ -32,14 +33,15 @@ from support import (
     without,
     write_rows,
 )
+from torch.utils.data import DataLoader
 from transformers import AutoTokenizer
 
 import data
 import models
+import tasks
 import train_ddp
 from vlm_ddp.parallel import launch
-from vlm_ddp.run import checkpoints
-from vlm_ddp.run.progress import Progress
+from vlm_ddp.util import checkpoint_format
 
 
 @contextmanager
@@ -93,7 +95,7 @@ def test_a_signal_makes_all_ranks_save_and_the_printed_command_resumes(tiny, doc
     assert process.returncode == 75 and "Traceback" not in output, output
     (folder,) = (path for path in tmp_path.iterdir() if path.is_dir())
     step = metrics(folder)[-1]["step"]
-    assert checkpoints.newest(folder).name == f"step_{step}"
+    assert checkpoint_format.newest(folder).name == f"step_{step}"
     command = shlex.split(output.splitlines()[-1])
     assert command[-2:] == ["--run-name", folder.name]
     assert train_ddp.main([*command[2:], "--nproc", "1", "--max-steps", str(step + 1)]) == 0
@@ -129,8 +131,8 @@ def test_a_worker_that_dies_while_it_hands_over_a_batch_is_named_too():
 
 
 def test_exit_after_minutes_stops_with_a_checkpoint(tiny, docs, tmp_path, monkeypatch):
-    steps, advance, clock = [], Progress.advance, time.time
-    monkeypatch.setattr(Progress, "advance", lambda *args: steps.append(advance(*args)))
+    steps, clock = [], time.time
+    after_each_step(monkeypatch, steps.append)
     monkeypatch.setattr(
         time, "time", lambda: clock() + 600 * len(steps)
     )  # each step takes ten minutes
@@ -144,7 +146,7 @@ def test_exit_after_minutes_stops_with_a_checkpoint(tiny, docs, tmp_path, monkey
         99,
         status=75,
     )
-    assert checkpoints.newest(folder).name == "step_3"
+    assert checkpoint_format.newest(folder).name == "step_3"
 
 
 @pytest.mark.parametrize("more", [(), ("--parallel", "zero"), ("--parallel", "fsdp")], ids=str)
@@ -152,16 +154,16 @@ def test_exit_after_minutes_stops_with_a_checkpoint(tiny, docs, tmp_path, monkey
 def test_what_is_not_finite_reaches_neither_weights_nor_checkpoints(
     tiny, docs, tmp_path, monkeypatch, capsys, poison, more
 ):
-    seen, answer_loss = [], models.VisionLanguageModel.answer_loss
+    seen, real_loss = [], tasks.Task.loss
 
-    def poisoned(self, batch):
-        seen.append(self.net.lm_head.weight.detach().clone())
-        loss = answer_loss(self, batch)
+    def poisoned(self, model, batch):
+        seen.append(model.net.lm_head.weight.detach().clone())
+        loss = real_loss(self, model, batch)["loss"]
         if len(seen) == 3 and poison == "gradient":
             loss.register_hook(lambda gradient: gradient * torch.nan)
-        return loss + (torch.inf if len(seen) == 3 and poison == "loss" else 0)
+        return {"loss": loss + (torch.inf if len(seen) == 3 and poison == "loss" else 0)}
 
-    monkeypatch.setattr(models.VisionLanguageModel, "answer_loss", poisoned)
+    monkeypatch.setattr(tasks.Task, "loss", poisoned)
     folder = train(
         tiny("smolvlm"),
         docs,
@@ -175,12 +177,12 @@ def test_what_is_not_finite_reaches_neither_weights_nor_checkpoints(
     )
     assert "of step 3 is not finite, and no single row" in capsys.readouterr().err
     assert torch.equal(seen[3], seen[2]) and not torch.equal(seen[2], seen[1])
-    assert checkpoints.newest(folder).name == "step_2"
+    assert checkpoint_format.newest(folder).name == "step_2"
     assert all(tensor.isfinite().all() for tensor in saved_weights(folder / "step_2").values())
 
 
 @pytest.mark.parametrize(
-    ("ranks", "more"), [(1, ()), (2, ()), (2, ("--parallel", "fsdp"))], ids=str
+    ("ranks", "more"), [(1, ()), (2, ()), (2, ("--parallel", "zero")), (2, ("--parallel", "fsdp"))], ids=str
 )
 def test_a_row_whose_loss_is_not_finite_is_named_and_can_be_skipped(
     tiny, docs, tmp_path, ranks, more
@@ -248,12 +250,12 @@ def test_a_stop_does_not_wait_for_a_long_batch_of_validation(tiny, docs, tmp_pat
 
 def test_a_loader_worker_hands_over_its_batches_without_shared_memory(tiny, docs):
     parts = Parts(tiny("smolvlm"), docs, "--num-workers", 1)
-    (share,) = data.make_loader(
-        parts.collator, data.GroupedSampler(parts.examples, 13, 13, 1, 0), CPU
-    )
-    (batch,), (expected,) = share.batches, parts.share().batches
+    options = data.loader_options(1, parts.ranks)
+    sampler = data.GroupedSampler(parts.examples, 13, 13, 1, 0)
+    ((batch,),) = DataLoader(parts.collator, sampler=sampler, batch_size=None, **options)
+    (expected,) = parts.batches()
     for got, wanted in (
-        (batch.pages[0].pixels, expected.pages[0].pixels),
+        (batch.images[0].pixels, expected.pages[0].pixels),
         (batch.inputs.ids, expected.inputs.ids),
     ):
         assert torch.equal(got, wanted) and not got.is_shared()
@@ -262,16 +264,15 @@ def test_a_loader_worker_hands_over_its_batches_without_shared_memory(tiny, docs
 def test_a_write_that_fails_leaves_earlier_checkpoints_whole(
     tiny, docs, tmp_path, monkeypatch, capsys
 ):
-    whole, advance = train(tiny("smolvlm"), docs, tmp_path / "whole"), Progress.advance
+    whole = train(tiny("smolvlm"), docs, tmp_path / "whole")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    def fill_the_disk(self, *args):
-        advance(self, *args)
-        if self.step == 3:
+    def fill_the_disk(step):
+        if step == 3:
             resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, before[1]))
 
     with monkeypatch.context() as patch:
-        patch.setattr(Progress, "advance", fill_the_disk)
+        after_each_step(patch, fill_the_disk)
         try:
             folder = train(
                 tiny("smolvlm"),
@@ -293,7 +294,7 @@ def test_a_write_that_fails_leaves_earlier_checkpoints_whole(
 
 
 def test_running_out_of_memory_names_the_flags_that_help(tiny, docs, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(models.VisionLanguageModel, "forward", lambda *_: torch.empty(2**58))
+    monkeypatch.setattr(models.VLM, "forward", lambda *_: torch.empty(2**58))
     train(tiny("smolvlm"), docs, tmp_path / "run", status=1)
     message = capsys.readouterr().err
     assert (
@@ -306,19 +307,18 @@ def test_running_out_of_memory_names_the_flags_that_help(tiny, docs, tmp_path, m
 def test_an_image_that_goes_bad_mid_run_is_named_after_a_save_and_can_be_skipped(
     tiny, docs, tmp_path, monkeypatch, capsys
 ):
-    dataset, advance = shutil.copytree(docs, tmp_path / "docs"), Progress.advance
+    dataset = shutil.copytree(docs, tmp_path / "docs")
 
-    def damage(self, *args):
-        advance(self, *args)
-        if self.step == 4:
+    def damage(step):
+        if step == 4:
             (dataset / "images/2.png").write_bytes(b"nothing")
 
-    monkeypatch.setattr(Progress, "advance", damage)
+    after_each_step(monkeypatch, damage)
     folder = train(tiny("smolvlm"), dataset, tmp_path / "run", status=2)
     message = capsys.readouterr().err
     assert "train.jsonl, row" in message and "2.png" in message
     assert (
-        checkpoints.read_state(checkpoints.newest(folder))["progress"]["step"]
+        checkpoint_format.read_state(checkpoint_format.newest(folder))["progress"]["step"]
         == metrics(folder)[-1]["step"]
     )
     train(tiny("smolvlm"), dataset, folder, "--skip-bad-rows")

@@ -3,11 +3,10 @@
 import pytest
 from safetensors.torch import load_file
 from samples import SMALL_TRANSFORMER, write_scored_clips, write_token_rows, write_tower
-from support import NO_DROPOUT, assert_same_metrics, assert_same_weights, metrics, train
-from test_resume import cut_back
+from support import cut_back, NO_DROPOUT, assert_same_metrics, assert_same_weights, metrics, train
 from torch.testing import assert_close
 
-from vlm_ddp.run import checkpoints
+from vlm_ddp.util import checkpoint_format
 
 TASKS = ["video_score", "llava_pretrain", "text_to_video"]
 SAME = (
@@ -96,7 +95,7 @@ def test_a_resume_is_bit_for_bit(alone, tmp_path):
     resumed = like(cut_back(one, tmp_path / "run", 1))
     assert "Resuming" in (resumed / "train.log").read_text()
     assert_same_run(one, resumed, 0)
-    assert checkpoints.newest(resumed).name == "epoch_2"
+    assert checkpoint_format.newest(resumed).name == "epoch_2"
 
 
 @pytest.mark.parametrize("name", ["nothing", "__init__", "..data", "os"])

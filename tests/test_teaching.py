@@ -13,7 +13,7 @@ import torch
 import transformers as hf
 from pytest import approx
 from support import CORPUS, NO_DROPOUT, ROOT, argv, metrics, script, train
-from test_hub_datasets import png
+from samples import png
 
 from vlm_ddp.nets import random_models
 from vlm_ddp.util import scripts_folder

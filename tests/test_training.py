@@ -26,6 +26,8 @@ from support import (
 )
 
 import evaluate
+import train_ddp
+from types import SimpleNamespace
 from vlm_ddp import flags
 from vlm_ddp.nets import adapters, model_files
 from vlm_ddp.run import optimizers
@@ -344,7 +346,8 @@ def test_schedules_warm_up_and_end_at_the_minimum(schedule, at_a_quarter):
     args = flags.parse_train(
         f"--dataset x --lr 1 --min-lr 0.1 --warmup-ratio 0.2 --schedule {schedule}".split()
     )
-    factors = [optimizers.lr_factor(step, 10, args) for step in (0, 1, 2, 4, 10)]
+    job = SimpleNamespace(args=args, run=SimpleNamespace(total_steps=10))
+    factors = [train_ddp.lr_factor(step, job) for step in (0, 1, 2, 4, 10)]
     assert factors == pytest.approx(
         [0.5, 1, 1, 0.1 + 0.9 * at_a_quarter, 1 if schedule == "constant" else 0.1]
     )

@@ -13,6 +13,7 @@ from samples import write_clip
 from support import Parts, assert_equals_plain, finish, noise, plain_inputs, run, train, write_rows
 
 import data
+from vlm_ddp.nets.generation import generate
 import evaluate
 from vlm_ddp.dataset.media import video
 from vlm_ddp.dataset.media.images import Picture
@@ -132,11 +133,11 @@ def test_questions_on_clips_give_the_plain_loss_and_gradients(tiny, clips, famil
 @pytest.mark.parametrize("family", VIDEO_FAMILIES)
 def test_a_clip_is_encoded_once_and_answered_as_by_generate(tiny, clips, family):
     parts = Parts(tiny(family), clips, generate=True)
-    (batch,) = parts.share([0, 2]).batches
-    assert len(batch.pages) == 1 and len(batch.inputs.ids) < len(batch.pages[0].tokens) + 50
-    ours = parts.model.eval().answer(batch, set(), 5)[1]
+    (batch,) = parts.batches([0, 2])
+    assert len(batch.images) == 1 and len(batch.inputs.ids) < len(batch.images[0].tokens) + 50
+    ours = generate(parts.model.eval(), batch, set())
     parts.model.net.set_attn_implementation("sdpa")
-    for number, answer in zip(batch.numbers, ours, strict=True):
+    for number, answer in zip(batch.indices, ours, strict=True):
         inputs = plain_inputs(
             parts.encoder.processor, parts.examples.example(number), answered=False
         )
@@ -169,7 +170,7 @@ def test_every_way_to_write_a_clip_gives_the_same_example(clips):
         "My clips\n\nVideo;Question;Answer\na.mp4;Why?;x\n"
     )
     found = [
-        data.Splits(str(path), Options()).for_scoring()
+        data.open_dataset(str(path), Options()).for_scoring()
         for path in (write_rows(clips.with_name("all.jsonl"), rows), sheet)
     ]
     examples = [own.example(n) for own in found for n in range(len(own))]
@@ -182,7 +183,7 @@ def test_pixel_limits_and_the_frame_count_set_the_tokens_and_are_remembered(
     tiny, clips, tmp_path, capsys
 ):
     def tokens(model, *more):
-        return len(Parts(model, clips, *more).share([0]).batches[0].pages[0].tokens)
+        return len(Parts(model, clips, *more).batches([0])[0].images[0].tokens)
 
     limits = ("--video-frames", 4, "--min-pixels", 20 * 784, "--max-pixels", 30 * 784)
     assert 2 * 20 <= tokens(tiny("qwen2_vl"), *limits) <= 2 * 30
@@ -208,7 +209,7 @@ def test_smolvlm_at_fewer_pixels_is_still_the_plain_model_and_its_checkpoint_kee
     tiny, clips, tmp_path
 ):
     def shapes(*words):
-        return [tuple(page.pixels.shape) for page in Parts(*words).share([0, 3]).batches[0].pages]
+        return [tuple(page.pixels.shape) for page in Parts(*words).batches([0, 3])[0].images]
 
     fewer = ("--max-pixels", 20 * 20)
     assert_equals_plain(Parts(tiny("smolvlm2"), clips, *fewer))
@@ -222,20 +223,20 @@ def test_smolvlm_at_fewer_pixels_is_still_the_plain_model_and_its_checkpoint_kee
 def test_a_row_with_an_image_and_a_video_must_say_which_it_means(clips):
     row = {"image": "0.png", "video": "a.mp4", "question": "Why?", "answer": "x"}
     path = str(write_rows(clips.with_name("both.jsonl"), [row]))
-    assert "--columns" in data.Splits(path, Options()).for_scoring().sources[0].faults[0]
+    assert "--columns" in data.open_dataset(path, Options()).for_scoring().sources[0].faults[0]
     for role, kind in {"image": Picture, "video": Clip}.items():
         assert isinstance(
-            data.Splits(path, Options({role: role})).for_scoring().example(0).images[0], kind
+            data.open_dataset(path, Options({role: role})).for_scoring().example(0).images[0], kind
         )
 
 
 def test_other_frames_are_not_served_from_the_cache(tiny, clips, empty_cache):
     def features(frames):
         parts = Parts(tiny("qwen2_vl"), clips, "--use-lora", "--video-frames", frames)
-        parts.model.use_cache(parts.encoder, None, 1)
-        parts.collator.cache = parts.model.cache
-        found = parts.model.look(parts.share([0]).batches[0].pages)
-        parts.model.cache.wait()
+        parts.model.use_cache(parts.encoder.test_image, None, 1)
+        parts.collator.last_epoch = 1
+        found = parts.model.encode_images(parts.batches([0])[0])
+        parts.model.close()
         return found
 
     assert not torch.equal(features(3), features(4))

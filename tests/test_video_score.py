@@ -144,7 +144,7 @@ def test_a_sheet_as_people_save_it_gives_the_same_scores_and_bad_ones_are_named(
     sheet = tmp_path / "grades.csv"
     sheet.write_text("\ufeffGrades;;\r\n\r\nVideo;SHARP;Steady;Rater\r\n0.mp4;2,5;3;me\r\n")
     parts = Parts(tiny("qwen2_vl"), sheet, *TASK, "--image-root", scored)
-    assert parts.share().batches[0].labels.tolist() == [[2.5, 3.0]]
+    assert parts.batches()[0].extra.tolist() == [[2.5, 3.0]]
     sheet.write_text(
         'video,sharp,steady\n0.mp4,good,1\n1.mp4,,1\n2.mp4,"1,000",1\n3.mp4,nan,1\n4.mp4,1,1\n'
     )

@@ -3,7 +3,6 @@
 python -m vlm_ddp.export model_checkpoints/NAME/epoch_3 --output merged
 """
 
-import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from vlm_ddp import flags
 from vlm_ddp.dataset import ledger
 from vlm_ddp.nets import adapters, model_files
 from vlm_ddp.parallel import launch
-from vlm_ddp.run import card, checkpoints, upload
+from vlm_ddp.run import checkpoints, upload
 from vlm_ddp.util import checkpoint_format, console, storage
 from vlm_ddp.util.errors import RunFailed, UserError, first_line, one_line_errors
 

@@ -93,7 +93,9 @@ def open_unnamed(dataset: str, options: Options, known: list[str]) -> Splits:
 
 def of_files(name: str, path: Path, options: Options) -> Splits:
     files = sources.split_files(path, options.format_1)
-    return Splits(name, list(files), lambda split: sources.from_files(files[split], options), options)
+    return Splits(
+        name, list(files), lambda split: sources.from_files(files[split], options), options
+    )
 
 
 def fixed_split(repo: str, configs: list[str], split: str, options: Options) -> Examples:
@@ -106,7 +108,9 @@ def fixed_split(repo: str, configs: list[str], split: str, options: Options) -> 
     def assign(folder: Path) -> None:
         starts = np.searchsorted(whole.index["source"], range(1, len(configs)))
         rows_by_config = zip(np.split(whole.index["row"], starts), configs, strict=True)
-        drawn = np.concatenate([splits.by_chance(rows, ratios, name) for rows, name in rows_by_config])
+        drawn = np.concatenate(
+            [splits.by_chance(rows, ratios, name) for rows, name in rows_by_config]
+        )
         np.save(folder / "split.npy", splits.keep_apart(whole, drawn, whole.groups))
 
     key = repr((configs, ratios, whole.fingerprint())).encode()
@@ -163,7 +167,9 @@ def with_unique_names(sets: list[tuple[str, Examples]]) -> dict[str, Examples]:
     return by_name
 
 
-def for_scoring(args: Namespace, checkpoint: Path, open_dataset: Opener) -> tuple[Examples, Options]:
+def for_scoring(
+    args: Namespace, checkpoint: Path, open_dataset: Opener
+) -> tuple[Examples, Options]:
     """The examples of `evaluate.py`, and the options that read them, with the model's ledger."""
     if mixture.is_mixture(args.dataset):
         raise UserError(f"{args.dataset} is a mixture; evaluate one of its datasets at a time")

@@ -79,7 +79,9 @@ class ChatEncoder(PromptEncoder):
         if not hasattr(self.processor, "video_processor"):
             return super().process_clip(frames, key)
         ticks = [round(1000 * second) for second in frames.seconds]
-        metadata = VideoMetadata(len(ticks), fps=1000, duration=frames.duration, frames_indices=ticks)
+        metadata = VideoMetadata(
+            len(ticks), fps=1000, duration=frames.duration, frames_indices=ticks
+        )
         inputs = self.processor(
             text=[self.processor.video_token],
             videos=[np.array(frames.images)],
@@ -161,7 +163,9 @@ class ChatEncoder(PromptEncoder):
 
     def special_at_start(self, text: str) -> str:
         tokens = self.tokenizer.added_tokens_decoder.values()
-        found = [token.content for token in tokens if token.special and text.startswith(token.content)]
+        found = [
+            token.content for token in tokens if token.special and text.startswith(token.content)
+        ]
         return max(found, key=len, default="")
 
     def slots(self, example: Example) -> tuple[list[list[Piece]], tuple[str, ...]]:
@@ -237,7 +241,9 @@ class ChatEncoder(PromptEncoder):
         (turn,) = self.outline(False, ("IT",))
         frame = "".join(map(str, turn.prompt)) + turn.lead + turn.end
         per_turn = len(self.template) + 2 * len(frame)
-        most = index["images"].astype(np.int64) * self.most_tokens(clips) + index["turns"] * per_turn
+        most = (
+            index["images"].astype(np.int64) * self.most_tokens(clips) + index["turns"] * per_turn
+        )
         return most + index["prompt_bytes"] + index["answer_bytes"] > self.max_length
 
     @property

@@ -112,9 +112,11 @@ def bad_images(examples: Examples) -> Faults:
     entries = examples.index[firsts]
     firsts = firsts[is_local[entries["source"]] & (entries["images"] > 0)]
     images = (examples.example(index).images for index in firsts)
-    outcomes = threads.in_chunks(image_fault, images, len(firsts), "Checking images", "image")
+    outcomes = threads.map_with_bar(
+        image_fault, images, total=len(firsts), chunk_size=256, desc="Checking images", unit="image"
+    )
     causes = {}
-    for index, cause in zip(firsts, outcomes, strict=True):
+    for index, (_, cause) in zip(firsts, outcomes, strict=True):
         if cause:
             causes[examples.groups[index]] = cause
     affected = np.flatnonzero(np.isin(examples.groups, list(causes)))

@@ -80,7 +80,9 @@ class FlorenceEncoder(PromptEncoder):
             if prompt.cut and not self.cuts_questions:
                 break
             ids = np.concatenate([prompt.ids, labels])
-            sequences.append(Tokens(ids, np.arange(len(ids)) >= len(prompt.ids), images, prompt.cut))
+            sequences.append(
+                Tokens(ids, np.arange(len(ids)) >= len(prompt.ids), images, prompt.cut)
+            )
         return sequences
 
     def encode_prompt(self, example: Example, images: list[ImageInput], room: int) -> Tokens:

@@ -58,7 +58,9 @@ class MicroBatch:
         Tensors would go through /dev/shm, which in a Docker container has 64 MB: less than a batch.
         """
         in_memory = sys.platform == "linux"
-        with open(os.memfd_create("batch"), "wb") if in_memory else tempfile.TemporaryFile() as file:
+        with (
+            open(os.memfd_create("batch"), "wb") if in_memory else tempfile.TemporaryFile() as file
+        ):
             pickle.dump(vars(self), file, pickle.HIGHEST_PROTOCOL)
             file.flush()
             return receive, (DupFd(file.fileno()),)
@@ -131,7 +133,11 @@ def size(encoder: PromptEncoder, chunk: list[Encoded]) -> tuple[int, int]:
 
 
 def assemble(
-    encoder: PromptEncoder, chunk: list[Encoded], loss: bool, generate: int, needs_image: bool = False
+    encoder: PromptEncoder,
+    chunk: list[Encoded],
+    loss: bool,
+    generate: int,
+    needs_image: bool = False,
 ) -> MicroBatch:
     """With an empty chunk, a dummy."""
     sequences = [sequence for encoded in chunk for sequence in encoded.sequences]

@@ -181,7 +181,9 @@ def pad(
     sequences: Sequence[Tokens], images: list[ImageInput], image_token: int, pad_token: int
 ) -> Padded:
     prompts, answers = [], []
-    for ids, sequence in zip(number_features(sequences, images, image_token), sequences, strict=True):
+    for ids, sequence in zip(
+        number_features(sequences, images, image_token), sequences, strict=True
+    ):
         prompts.append(torch.from_numpy(ids[~sequence.trains]))
         answers.append(torch.from_numpy(ids[sequence.trains]))
     width = max(1, *map(len, answers))

@@ -1,6 +1,5 @@
 """What a checkpoint remembers of its prompts and of its training data."""
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,9 @@ SHORTEST_LIMIT = 128  # tokens
 SAMPLE = 2000  # examples
 
 
-def facts(train_set: Examples, encoder: PromptEncoder, max_new_tokens: int | None) -> dict[str, Any]:
+def facts(
+    train_set: Examples, encoder: PromptEncoder, max_new_tokens: int | None
+) -> dict[str, Any]:
     questions, system = usual_questions(train_set)
     known = encoder.settings() | {
         "questions": questions,
@@ -61,7 +62,9 @@ def usual_questions(examples: Examples) -> tuple[list[str], str]:
     for index, example in sample.items():
         asked_of.setdefault(example.question, set()).add(examples.groups[index])
     images = len(set().union(*asked_of.values()))
-    usual = [text for text, groups in asked_of.items() if text and len(groups) >= max(2, images / 2)]
+    usual = [
+        text for text, groups in asked_of.items() if text and len(groups) >= max(2, images / 2)
+    ]
     usual.sort(key=lambda text: -len(asked_of[text]))
     systems = {example.system for example in sample.values()}
     return usual, systems.pop() if len(systems) == 1 else ""

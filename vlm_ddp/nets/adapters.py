@@ -99,10 +99,14 @@ def saved_vocabulary(net: nn.Module, folder: Path) -> int:
 
 def restore(net: nn.Module, config: peft.LoraConfig, folder: Path) -> None:
     wanted, saved = tensors(net, config), load_file(folder / FILE)
-    fitting = {name for name in wanted.keys() & saved.keys() if wanted[name].shape == saved[name].shape}
+    fitting = {
+        name for name in wanted.keys() & saved.keys() if wanted[name].shape == saved[name].shape
+    }
     unmatched = (wanted.keys() | saved.keys()) - fitting
     # peft also stores the frozen weights under an adapted output layer.
-    model_files.refuse_missing(str(folder), [name for name in unmatched if ".base_layer." not in name])
+    model_files.refuse_missing(
+        str(folder), [name for name in unmatched if ".base_layer." not in name]
+    )
     with torch.no_grad():
         for name, tensor in wanted.items():
             tensor.copy_(saved[name])

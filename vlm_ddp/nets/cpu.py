@@ -29,7 +29,9 @@ def speed_up(model: Backbone, kernel: str, split_layers: bool = False) -> None:
     if model.lora:
         for module in model.modules():
             if isinstance(module, LoraLayer):
-                module.lora_dropout["default"] = Dropout(model.lora.lora_dropout).train(model.training)
+                module.lora_dropout["default"] = Dropout(model.lora.lora_dropout).train(
+                    model.training
+                )
     if model.net.config.model_type == "florence2" and not split_layers:
         for layer in layers.find(model.part("language")):
             use_in_bart(layer)

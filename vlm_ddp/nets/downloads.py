@@ -34,7 +34,9 @@ def fetch_weights(repo: str, revision: str | None, folder: Path) -> None:
             return
         if not constants.HF_HUB_OFFLINE:
             with suppress(Exception):  # `fetch` names the cause
-                plan = snapshot_download(repo, revision=revision, allow_patterns=names, dry_run=True)
+                plan = snapshot_download(
+                    repo, revision=revision, allow_patterns=names, dry_run=True
+                )
                 if plan:
                     size = console.size(sum(file.file_size or 0 for file in plan))
                     console.log.info(f"Downloading {size} of {repo}.")

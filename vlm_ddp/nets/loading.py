@@ -65,7 +65,7 @@ def load_model(
 ) -> Model:
     """Frozen, and on the device."""
     family = family or families.of(files.config())
-    options = {"attn_implementation": attention.register(kernel)}
+    options: dict[str, Any] = {"attn_implementation": attention.register(kernel)}
     if files.base and files.info.get("qlora"):  # so that it answers as it did in its run
         options |= adapters.in_4_bits(family.parts, dtype, device)
     model = model_class(model_files.load(files.root, **options), family, dtype)

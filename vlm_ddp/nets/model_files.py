@@ -120,7 +120,9 @@ def move_image_settings(processor: hf.ProcessorMixin) -> None:
         part = getattr(processor, name, None)
         if part is None:
             continue
-        values = {key: settings[key] for key in part.valid_kwargs.__annotations__ if key in settings}
+        values = {
+            key: settings[key] for key in part.valid_kwargs.__annotations__ if key in settings
+        }
         if values:
             setattr(processor, name, type(part).from_dict(part.to_dict(), **values))
             moved |= values.keys()
@@ -186,7 +188,9 @@ def in_native_layout(original: ModelFiles) -> ModelFiles:
         log.info(f"Converting {original.name} to the native Florence-2 layout.")
         microsoft_layout.convert(original.folder, weights, target)
 
-    key = digest([*weights, *sorted(original.folder.glob("*.json")), Path(microsoft_layout.__file__)])
+    key = digest(
+        [*weights, *sorted(original.folder.glob("*.json")), Path(microsoft_layout.__file__)]
+    )
     folder = storage.cached_folder("converted", key.encode(), convert)
     return ModelFiles(original.name, folder, converted=True, revision=original.revision)
 

@@ -77,7 +77,9 @@ def lora_targets(
     in_full: list[str],
     unused: tuple[str, ...],
 ) -> list[str]:
-    linear = [name for name, module in net.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+    linear = [
+        name for name, module in net.named_modules() if isinstance(module, nn.Linear | Conv1D)
+    ]
     if "lm_head" in linear and "lm_head" not in patterns:  # it is large, and often tied
         linear.remove("lm_head")
     targets = []

@@ -28,7 +28,10 @@ class NamelessFile:
 
 def read_job(duplicate: Any) -> Any:
     # Mapped, not read: all ranks share one position in the file.
-    with open(duplicate.detach(), "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+    with (
+        open(duplicate.detach(), "rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
         return pickle.loads(content)
 
 

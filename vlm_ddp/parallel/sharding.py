@@ -20,7 +20,6 @@ from torch.distributed.tensor.parallel import (
     RowwiseParallel,
     parallelize_module,
 )
-
 from transformers import PretrainedConfig
 
 from vlm_ddp.parallel.ranks import Ranks

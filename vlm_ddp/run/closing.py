@@ -75,7 +75,7 @@ def write_report(run: Run, task: Task, val_sets: dict[str, Examples]) -> list[di
 
 def write_final_metrics(run: Run, last: dict[str, Any], train_set: Examples, best: Path) -> None:
     positions = run.stats["positions"]
-    final = last | {"best_checkpoint": best.name}
+    final: dict[str, Any] = last | {"best_checkpoint": best.name}
     final["real_token_share"] = run.stats["real positions"] / positions if positions else None
     counts = run.by_source(len(train_set.streams))
     if len(counts) > 1 and sum(counts):

@@ -95,7 +95,9 @@ class Run(Progress):
         revisions.pin(run.saved.get("revisions", {}))
         data_ranks = launch.world_size(args.nproc) // args.tensor_parallel
         # A resume on another number of ranks keeps its global batch.
-        run.global_batch = args.global_batch_size or run.global_batch or args.batch_size * data_ranks
+        run.global_batch = (
+            args.global_batch_size or run.global_batch or args.batch_size * data_ranks
+        )
         return run
 
     def adopt(
@@ -201,7 +203,9 @@ class Run(Progress):
             log.info(f"Changed: {'; '.join(changes)}.")
         before = self.saved["total_steps"]
         if before != self.total_steps:
-            log.info(f"The schedule is recomputed for {self.total_steps} steps instead of {before}.")
+            log.info(
+                f"The schedule is recomputed for {self.total_steps} steps instead of {before}."
+            )
 
     def restore(
         self,

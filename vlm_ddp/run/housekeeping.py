@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from vlm_ddp import flags
-from vlm_ddp.nets import ModelFiles, model_files
+from vlm_ddp.nets import ModelFiles, downloads
 from vlm_ddp.util import checkpoint_format, scripts_folder, storage
 from vlm_ddp.util.checkpoint_format import KEPT_BASE, OPTIMIZER, STATE
 from vlm_ddp.util.console import log
@@ -59,8 +59,10 @@ def tidy(folder: Path, source: Path, step: int, last_row: int, overwrite: bool) 
 
 def record(folder: Path, args: Namespace, step: int, world_size: int, changes: list[str]) -> None:
     """The settings, the versions and the scripts. Never the environment, which holds tokens."""
-    storage.write_text(folder / "config.yaml", yaml.safe_dump(flags.settings(args), sort_keys=False))
-    copy = folder / "scripts" / model_files.digest(list(scripts_folder.sources().values()))[:8]
+    storage.write_text(
+        folder / "config.yaml", yaml.safe_dump(flags.settings(args), sort_keys=False)
+    )
+    copy = folder / "scripts" / downloads.digest(list(scripts_folder.sources().values()))[:8]
     if not copy.exists():
         with storage.drafted(copy) as draft:
             scripts_folder.copy(draft)

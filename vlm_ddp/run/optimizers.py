@@ -88,7 +88,9 @@ def gigabytes_held(model: Backbone, optimizer: Optimizer) -> dict[str, float]:
     def gigabytes(tensors: list[Any]) -> float:
         return sum(sharding.local(t).nbytes for t in tensors if isinstance(t, Tensor)) / 1e9
 
-    state = [value for entry in local_optimizer(optimizer).state.values() for value in entry.values()]
+    state = [
+        value for entry in local_optimizer(optimizer).state.values() for value in entry.values()
+    ]
     return {
         "weights_gb": gigabytes(list(model.parameters())),
         "optimizer_gb": gigabytes(state),

@@ -85,7 +85,9 @@ def refuse_another_run(
 ) -> None:
     before, now = saved["settings"], flags.settings(args)
     fixed = [*FIXED, *(FIXED_FOR_LORA if args.use_lora else ()), *task_flags]
-    differences = [change(key, before.get(key), now[key]) for key in fixed if before.get(key) != now[key]]
+    differences = [
+        change(key, before.get(key), now[key]) for key in fixed if before.get(key) != now[key]
+    ]
     for key, value in identity.items():
         if saved["identity"][key] == value:
             continue
@@ -105,7 +107,9 @@ def changed_flags(args: Namespace, saved: dict[str, Any], global_batch: int) -> 
         return []
     before = saved["settings"] | {"global_batch_size": saved["progress"]["global_batch"]}
     now = flags.settings(args) | {"global_batch_size": global_batch}
-    return [change(key, before[key], now[key]) for key in now if before.get(key, now[key]) != now[key]]
+    return [
+        change(key, before[key], now[key]) for key in now if before.get(key, now[key]) != now[key]
+    ]
 
 
 def change(key: str, before: Any, now: Any) -> str:

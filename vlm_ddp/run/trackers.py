@@ -17,9 +17,15 @@ from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import first_line
 
 
-
 class Wandb:
-    def __init__(self, args: Namespace, folder: Path, run_id: str, world_size: int, score_names: Sequence[str]) -> None:
+    def __init__(
+        self,
+        args: Namespace,
+        folder: Path,
+        run_id: str,
+        world_size: int,
+        score_names: Sequence[str],
+    ) -> None:
         import wandb
 
         self.columns = ["question", "answers", "prediction", *score_names]
@@ -113,14 +119,22 @@ class Background:
 
     def give_up(self, error: Exception) -> None:
         cause = first_line(error)
-        log.info(f"{self.name} failed ({cause}). Training goes on, and metrics.jsonl has every row.")
+        log.info(
+            f"{self.name} failed ({cause}). Training goes on, and metrics.jsonl has every row."
+        )
 
 
 class Trackers:
     """Used by the first rank only."""
 
     def __init__(
-        self, args: Namespace, folder: Path, run_id: str, world_size: int, first_step: int, score_names: Sequence[str]
+        self,
+        args: Namespace,
+        folder: Path,
+        run_id: str,
+        world_size: int,
+        first_step: int,
+        score_names: Sequence[str],
     ) -> None:
         self.file = folder / "metrics.jsonl"
         self.sends_text = args.log_predictions

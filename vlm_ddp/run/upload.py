@@ -22,8 +22,7 @@ def check_access(repo: str, public: bool) -> str:
         ) from None
     if not private and not public:
         raise UserError(
-            f"{repo} exists and is public; pass --public to upload there, "
-            "or choose another name"
+            f"{repo} exists and is public; pass --public to upload there, or choose another name"
         )
     return repo
 

@@ -92,7 +92,7 @@ def section(name: str, examples: Examples, encoder: PromptEncoder) -> dict[str, 
 
     shown = []
     for group in sorted(groups, key=lambda group: not group.shortened)[:SHOWN_IMAGES]:
-        pictures = []
+        pictures: list[str] = []
         for media in group.first.images:
             pictures += map(html.embedded, tiles(encoder.open(media), encoder))
         texts = [(Path(where).name, s.cut, runs(s, encoder)) for where, s in group.sequences[:8]]

@@ -54,7 +54,9 @@ def write(
         for field, lines in metrics.by_field(scores.predictions, score_names).items()
     }
     with writing(output) as draft:
-        storage.write_text(draft / "metrics.json", json.dumps(summary, indent=1, ensure_ascii=False))
+        storage.write_text(
+            draft / "metrics.json", json.dumps(summary, indent=1, ensure_ascii=False)
+        )
         report.save_predictions(draft / "predictions.jsonl", scores.predictions)
         report.write_for_evaluation(draft / "report.html", model, source, scores, score_names)
         names = ["metrics.json", "predictions.jsonl", "report.html", *write_more(draft, scores)]

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-from vlm_ddp.nets import model_files
+from vlm_ddp.nets import downloads, model_files
 from vlm_ddp.util import storage
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import UserError, first_line
@@ -36,13 +36,13 @@ def llava(
     vision.download()
     language.download()
     small_files: list[Path] = []
-    for pattern in model_files.SMALL_FILES:
+    for pattern in downloads.SMALL_FILES:
         small_files += vision.folder.glob(pattern)
         small_files += language.folder.glob(pattern)
     key = (
         vision.fingerprint(),
         language.fingerprint(),
-        model_files.digest([*sorted(small_files), Path(__file__)]),
+        downloads.digest([*sorted(small_files), Path(__file__)]),
         side,
         seed,
     )

@@ -10,6 +10,7 @@ import xxhash
 
 from vlm_ddp.dataset.example import Example
 from vlm_ddp.dataset.index import ENTRY, Examples, Source
+from vlm_ddp.dataset.scan import ImageChecksums
 from vlm_ddp.dataset.rows.columns import Reading
 from vlm_ddp.synthetic import shapes
 from vlm_ddp.tasklib import tokenizing, video_tokenizer
@@ -101,8 +102,8 @@ class TokenSource(Source):
         caption = self.tokenizer.caption(self.rows[row]) if self.tokenizer else ""
         return [Example((), ((caption, ""),), (), id=row + 1, where=self.where(row))]
 
-    def checksums(self, row: int) -> list[tuple[int, int]]:
-        return [(int(self.clips[row]), int(self.clips[row]))]
+    def checksums(self, row: int) -> list[ImageChecksums]:
+        return [ImageChecksums(int(self.clips[row]), int(self.clips[row]))]
 
     def indexed(self) -> Examples:
         index = np.zeros(len(self.rows), ENTRY)

@@ -26,6 +26,7 @@ ASPECTS = (
 
 def read(configs: list[str], split: str, options: sources.Options) -> Examples:
     repo = options.repository(REPO)
+    assert options.parse  # the task's, which reads the scores
     found = []
     for config in configs:
         rows = hub.read(repo, config, split, options.max_rows)
