@@ -14,6 +14,7 @@ from vlm_ddp.synthetic import shapes
 from vlm_ddp.tasklib import tokenizing
 from vlm_ddp.tasklib.video_tokenizer import Layout
 
+TASKS = ["video_score", "llava_pretrain", "text_to_video"]
 SMALL_TRANSFORMER = (
     *("--task", "text_to_video"),
     *("--layout", 8, 24, 56),
@@ -106,3 +107,30 @@ def png(seed):
     return {"bytes": buffer.getvalue(), "path": None}
 
 
+def task_words(task, folder, tiny, docs):
+    """(model, dataset, flags)."""
+    if task == "video_score":
+        return (
+            tiny("qwen2_vl"),
+            write_scored_clips(folder / "clips"),
+            "--task",
+            task,
+            "--scores",
+            "sharp",
+            "steady",
+        )
+    if task == "text_to_video":
+        return None, write_token_rows(folder / "tokens"), *SMALL_TRANSFORMER
+    vision, language = (write_tower(name, folder / name) for name in ("clip", "mistral"))
+    return (
+        None,
+        docs,
+        "--task",
+        task,
+        "--vision-encoder",
+        vision,
+        "--language-model",
+        language,
+        "--temperature",
+        1,
+    )

@@ -34,17 +34,15 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-import evaluate
 import tasks
 import train_ddp
 from vlm_ddp import flags
 from vlm_ddp.dataset.example import IMAGE
 from vlm_ddp.dataset.media.video import Clip
-from vlm_ddp.nets import cpu
+from vlm_ddp.nets import cpu, downloads
+from vlm_ddp.parallel import launch
 from vlm_ddp.run import Run
 from vlm_ddp.util import checkpoint_format
-from vlm_ddp.nets import downloads, model_files
-from vlm_ddp.parallel import launch
 
 ROOT = Path(__file__).resolve().parents[1]
 FAMILIES = ["florence2", "smolvlm", "llava", "qwen2_vl"]
@@ -280,9 +278,7 @@ class Parts:
 
     def __init__(self, model, dataset, *more, dtype=torch.float32, generate=False):
         words = argv(model, dataset, "unused", "--no-validation", *NO_DROPOUT, *more)
-        self.args = args = flags.parse_train(
-            words, task=tasks.find(flags.task_named(words))
-        )
+        self.args = args = flags.parse_train(words, task=tasks.find(flags.task_named(words)))
         self.task = tasks.find(args.task)(args)
         files, self.examples, _ = tasks.load_data(self.task, Run(args))
         self.encoder = getattr(self.task, "encoder", None)

@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from samples import TASKS, task_words
 from support import (
     FAMILIES,
     MAIN_FAMILIES,
@@ -14,7 +15,6 @@ from support import (
     metrics,
     script,
 )
-from test_tasks import TASKS, task_words
 
 GPUS = torch.cuda.device_count()
 pytestmark = pytest.mark.skipif(not GPUS, reason="needs a GPU, and VLM_DDP_TEST_CUDA=1")

@@ -9,9 +9,9 @@ import pytest
 from support import FAMILIES, MAIN_FAMILIES, metrics, read_rows, run, script, train, write_rows
 
 import evaluate
-from vlm_ddp.scoring import metrics as scoring
 from vlm_ddp.dataset import documents
 from vlm_ddp.inputs.chat import ChatEncoder
+from vlm_ddp.scoring import metrics as scoring
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,3 @@
-import dataclasses
 import random
 import shutil
 
@@ -141,7 +140,9 @@ def rotate_in_the_collator(monkeypatch):
 def in_the_tower(change):
     def edit(monkeypatch):
         pixels = Family.pixels
-        monkeypatch.setattr(Family, "pixels", lambda self, images: change(self.net, pixels(self, images)))
+        monkeypatch.setattr(
+            Family, "pixels", lambda self, images: change(self.net, pixels(self, images))
+        )
 
     return edit
 

@@ -9,9 +9,9 @@ import pytest
 from support import metrics, noise, read_rows, run, train, write_rows
 
 import data
-from vlm_ddp.dataset import catalog
 import evaluate
 from vlm_ddp import flags
+from vlm_ddp.dataset import catalog
 from vlm_ddp.dataset.sources import Options
 
 SHEET_CHECKSUM = "70 questions with checksum cf1b71bc58201bd9"
@@ -74,7 +74,10 @@ def test_its_rows_are_read_and_split_as_they_were(tmp_path, monkeypatch, words, 
     write_inputs(tmp_path)
     monkeypatch.chdir(tmp_path)
     args = flags.parse_train(["--dataset", *words.split()])
-    assert catalog.load(args, data.open_dataset, Options.of(args, format_1=True))[0].identity() == identity
+    assert (
+        catalog.load(args, data.open_dataset, Options.of(args, format_1=True))[0].identity()
+        == identity
+    )
 
 
 def test_it_resumes_on_them_and_is_never_scored_on_them(tiny, tmp_path, capsys):
@@ -86,7 +89,12 @@ def test_it_resumes_on_them_and_is_never_scored_on_them(tiny, tmp_path, capsys):
         json.loads((folder / "step_1" / name).read_text())
         for name in ("training.json", "vlm_ddp.json")
     )
-    del state["data_format"], state["optimizer"], state["progress"]["validation"], state["progress"]["merit"]
+    del (
+        state["data_format"],
+        state["optimizer"],
+        state["progress"]["validation"],
+        state["progress"]["merit"],
+    )
     state["identity"]["dataset"] = SHEET_CHECKSUM
     (folder / "step_1/training.json").write_text(json.dumps(state))
     (folder / "step_1/vlm_ddp.json").write_text(

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from support import Parts, metrics, noise, read_rows, train, write_rows
 
 import data
-from vlm_ddp.dataset import catalog
 from vlm_ddp import flags
+from vlm_ddp.dataset import catalog
 from vlm_ddp.dataset.example import IMAGE
 from vlm_ddp.dataset.readers import files
 from vlm_ddp.dataset.rows import formats
@@ -485,6 +485,8 @@ def test_a_faulty_mixture_is_refused(tmp_path, sources):
 
 
 def test_the_demo_has_three_splits_of_different_pages():
-    parts = [data.open_dataset("demo", Options()).get(name) for name in ("train", "validation", "test")]
+    parts = [
+        data.open_dataset("demo", Options()).get(name) for name in ("train", "validation", "test")
+    ]
     assert len(set().union(*map(images_of, parts))) * 4 == sum(map(len, parts))
     assert len({answer for _, answer, _ in parts[1]}) > len(parts[1]) * 0.8

@@ -9,11 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import models
 from vlm_ddp.dataset.example import IMAGE, Example
 from vlm_ddp.dataset.media.images import Picture
-from vlm_ddp.inputs import micro_batch
-from vlm_ddp.nets import loading, model_files
+from vlm_ddp.inputs import micro_batch, packing
+from vlm_ddp.nets import attention, cpu, loading, model_files
 from vlm_ddp.nets.generation import generate
-from vlm_ddp.inputs import packing
-from vlm_ddp.nets import attention, cpu
 from vlm_ddp.parallel import layers
 
 
@@ -127,8 +125,7 @@ def test_passes_respect_the_bounds_on_tokens_and_images(tiny, docs):
     by_tokens = Parts(tiny("smolvlm"), docs, "--pack-tokens", 120).batches()
     assert len(by_tokens) > 1 and max(len(batch.inputs.ids) for batch in by_tokens) <= 120
     assert [
-        len(batch.images)
-        for batch in Parts(tiny("smolvlm"), docs, "--pack-images", 2).batches()
+        len(batch.images) for batch in Parts(tiny("smolvlm"), docs, "--pack-images", 2).batches()
     ] == [2, 2, 1]
 
 

@@ -139,7 +139,11 @@ def test_the_best_checkpoint_is_saved_kept_named_and_meant_by_the_run(
     monkeypatch.setattr(evaluate, "score", scripted)
     more = ("--eval-steps", 1, "--keep-checkpoints", 1, "--val-metrics", val_metrics)
     folder = train(tiny("smolvlm"), docs, tmp_path / "run", *more)
-    assert [path.name for path, _ in checkpoint_format.listed(folder)] == [best, "epoch_1", "epoch_2"]
+    assert [path.name for path, _ in checkpoint_format.listed(folder)] == [
+        best,
+        "epoch_1",
+        "epoch_2",
+    ]
     assert f"The best model is in {folder / best}," in capsys.readouterr().out
     assert model_files.locate(str(folder)).folder.name == best
 
@@ -159,7 +163,11 @@ def test_a_checkpoint_knows_its_questions_and_the_length_of_its_answers(tiny, do
             ["--model", str(tmp_path / "run"), "--image", rows[0]["image"]]
         )
     )
-    assert job.task.facts["max_new_tokens"] > len(job.task.encoder.tokenizer("z " * 80).input_ids) > 128
+    assert (
+        job.task.facts["max_new_tokens"]
+        > len(job.task.encoder.tokenizer("z " * 80).input_ids)
+        > 128
+    )
     assert [question for question, _, _ in job.examples] == ["All of it?"]
     assert "Amber" not in (tmp_path / "run/epoch_2/README.md").read_text()
 

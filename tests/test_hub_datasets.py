@@ -1,6 +1,5 @@
 """The three Hub datasets, from Parquet folders with their real schemas."""
 
-import io
 import json
 
 import datasets

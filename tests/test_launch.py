@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import warnings
+from argparse import Namespace
 from contextlib import contextmanager
 from functools import partial
 
@@ -130,9 +131,11 @@ def under_torchrun(folder):
         TORCHELASTIC_ERROR_FILE=f"{folder}/{local_rank}/error.json", LOCAL_WORLD_SIZE="3"
     )
     job = "private text " * 100_000  # more than a pipe holds
-    with launch.once_per_machine(lambda _: job if local_rank == "0" else None, None) as given:
+    with launch.once_per_machine(
+        lambda _: job if local_rank == "0" else None, Namespace(nproc=None)
+    ) as given:
         assert not [file for file in folder.rglob("*") if file.is_file()]
-        return 0 if given.job == job else 1
+        return 0 if given == job else 1
 
 
 def test_under_torchrun_one_rank_prepares_and_the_job_is_in_no_file(tmp_path):

@@ -14,7 +14,6 @@ from support import (
     train,
 )
 
-from tasks import llava_pretrain
 from vlm_ddp.util import checkpoint_format
 
 PAIRS = [("clip", "mistral"), ("siglip", "mistral"), ("dinov2", "gpt2"), ("vit", "gpt2")]
@@ -107,14 +106,11 @@ def test_only_the_projector_trains_from_cached_tower_features_and_the_result_tra
 
 
 def test_the_shuffled_loss_has_the_same_text_and_another_image(docs, joining):
-    parts = Parts(None, docs, *joining())
-    for number in range(len(parts.examples)):
-        (right,) = parts.batches([number])
-        wrong = llava_pretrain.with_other_images(parts.collator, [number])
-        assert (
-            torch.equal(right.inputs.ids, wrong.inputs.ids)
-            and right.pages[0].key != wrong.pages[0].key
-        )
+    parts = Parts(None, docs, *joining(), generate=True)
+    for index in range(len(parts.examples)):
+        (right,) = parts.batches([index])
+        assert torch.equal(right.inputs.ids, right.extra.inputs.ids)
+        assert right.images[0].key != right.extra.images[0].key
 
 
 def test_a_resume_with_another_tower_is_refused(docs, joining, tmp_path, capsys):

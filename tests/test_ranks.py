@@ -6,12 +6,11 @@ import sys
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 from support import (
-    after_each_step,
     MAIN_FAMILIES,
     NO_DROPOUT,
     ROOT,
+    after_each_step,
     argv,
     assert_same_metrics,
     assert_same_weights,
@@ -23,6 +22,7 @@ from support import (
     without,
     write_rows,
 )
+from torch.overrides import TorchFunctionMode
 
 import train_ddp
 
@@ -254,5 +254,13 @@ def test_no_result_of_the_model_is_read_back_between_two_rows(tiny, docs, tmp_pa
             return function(*args, **kwargs or {})
 
     with Spy():
-        train(tiny("smolvlm"), docs, tmp_path / "run", "--log-steps", 3, "--no-validation", "--use-lora")
+        train(
+            tiny("smolvlm"),
+            docs,
+            tmp_path / "run",
+            "--log-steps",
+            3,
+            "--no-validation",
+            "--use-lora",
+        )
     assert sorted(set(reads) - {0}) == [3, 4, 6, 8]

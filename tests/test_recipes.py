@@ -11,16 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import ROOT, Parts, metrics, noise, read_rows, run, train, write_rows
-from vlm_ddp.nets.generation import Sampling
 
 import evaluate
-import tasks
 import models
-from vlm_ddp.nets import families
+import tasks
 from benchmarks import counted
 from tasks import text_to_video
 from vlm_ddp import flags
 from vlm_ddp.dataset import sources
+from vlm_ddp.nets import families
+from vlm_ddp.nets.generation import Sampling
 from vlm_ddp.tasklib import llava_assembly
 
 NAMES = ["florence2_docvqa", "video_score", "llava_pretrain", "mixture_pretrain", "text_to_video"]
@@ -243,9 +243,7 @@ def test_a_processor_from_another_folder_is_used_and_saved(tiny, docs, tmp_path)
         tiny("llava"), docs, tmp_path / "run", "--processor", tmp_path / "other", "--max-steps", 1
     )
     parts = Parts(folder, docs)
-    assert "HUMAN" in parts.encoder.tokenizer.decode(
-        parts.batches([0])[0].inputs.ids.clamp(min=0)
-    )
+    assert "HUMAN" in parts.encoder.tokenizer.decode(parts.batches([0])[0].inputs.ids.clamp(min=0))
 
 
 def test_a_processor_with_other_token_ids_is_refused(tiny, docs, tmp_path, capsys):

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import yaml
 from support import (
-    after_each_step, cut_back,
     NO_DROPOUT,
     ROOT,
+    after_each_step,
     assert_same_metrics,
     assert_same_weights,
+    cut_back,
     metrics,
     read_rows,
     run,
@@ -23,8 +24,7 @@ from support import (
 
 import data
 import evaluate
-from vlm_ddp.util import checkpoint_format
-from vlm_ddp.util import storage
+from vlm_ddp.util import checkpoint_format, storage
 
 EVERY_STEP = ("--save-steps", 1, "--keep-checkpoints", 9, "--global-batch-size", 4)
 
@@ -350,10 +350,17 @@ def test_a_later_format_is_refused(tiny, docs, finished, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("mode", ["full", "lora"])
-@pytest.mark.parametrize("fixture", ["format_1"])
+@pytest.mark.parametrize("fixture", ["format_1", "format_2"])
 def test_a_stored_checkpoint_opens_and_resumes(tmp_path, monkeypatch, fixture, mode):
     """These files stand for what users have stored. They are never made again."""
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / fixture, tmp_path / "copy"))
+    for name in ("format_1", fixture):  # format 2 has the same base model and data
+        shutil.copytree(
+            Path(__file__).parent / name,
+            tmp_path / "copy",
+            dirs_exist_ok=True,
+            ignore=shutil.ignore_patterns(*(("full", "lora") if name != fixture else ())),
+        )
+    monkeypatch.chdir(tmp_path / "copy")
     run(
         [
             "--model",

@@ -1,3 +1,4 @@
+from argparse import Namespace
 from collections import Counter
 
 import numpy as np
@@ -6,13 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from argparse import Namespace
-from vlm_ddp.run import Run
 from data import Collator, GroupedSampler
 from vlm_ddp.dataset import splits
 from vlm_ddp.dataset.index import ENTRY, Examples
 from vlm_ddp.inputs import packing
 from vlm_ddp.inputs.prompts import ImageInput, Tokens
+from vlm_ddp.run import Run
 
 GROUPS = st.lists(st.integers(0, 12), min_size=1, max_size=60)
 

@@ -15,11 +15,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import (
-    after_each_step,
-    CPU,
     FORKS,
     NO_DROPOUT,
     Parts,
+    after_each_step,
     argv,
     assert_same_weights,
     finish,
@@ -182,7 +181,9 @@ def test_what_is_not_finite_reaches_neither_weights_nor_checkpoints(
 
 
 @pytest.mark.parametrize(
-    ("ranks", "more"), [(1, ()), (2, ()), (2, ("--parallel", "zero")), (2, ("--parallel", "fsdp"))], ids=str
+    ("ranks", "more"),
+    [(1, ()), (2, ()), (2, ("--parallel", "zero")), (2, ("--parallel", "fsdp"))],
+    ids=str,
 )
 def test_a_row_whose_loss_is_not_finite_is_named_and_can_be_skipped(
     tiny, docs, tmp_path, ranks, more

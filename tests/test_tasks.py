@@ -2,13 +2,12 @@
 
 import pytest
 from safetensors.torch import load_file
-from samples import SMALL_TRANSFORMER, write_scored_clips, write_token_rows, write_tower
-from support import cut_back, NO_DROPOUT, assert_same_metrics, assert_same_weights, metrics, train
+from samples import TASKS, task_words
+from support import NO_DROPOUT, assert_same_metrics, assert_same_weights, cut_back, metrics, train
 from torch.testing import assert_close
 
 from vlm_ddp.util import checkpoint_format
 
-TASKS = ["video_score", "llava_pretrain", "text_to_video"]
 SAME = (
     *NO_DROPOUT,
     "--global-batch-size",
@@ -25,35 +24,6 @@ LAYOUTS = {
     "fsdp": (2, "--parallel", "fsdp", "--eval-batch-size", 1, "--activation-checkpointing"),
     "zero on 2 x 2": (4, "--parallel", "zero", "--tensor-parallel", 2),
 }
-
-
-def task_words(task, folder, tiny, docs):
-    """(model, dataset, flags)."""
-    if task == "video_score":
-        return (
-            tiny("qwen2_vl"),
-            write_scored_clips(folder / "clips"),
-            "--task",
-            task,
-            "--scores",
-            "sharp",
-            "steady",
-        )
-    if task == "text_to_video":
-        return None, write_token_rows(folder / "tokens"), *SMALL_TRANSFORMER
-    vision, language = (write_tower(name, folder / name) for name in ("clip", "mistral"))
-    return (
-        None,
-        docs,
-        "--task",
-        task,
-        "--vision-encoder",
-        vision,
-        "--language-model",
-        language,
-        "--temperature",
-        1,
-    )
 
 
 @pytest.fixture(scope="module", params=TASKS)

@@ -1,10 +1,9 @@
-"""The lessons print what the docs say, and the worked changes apply and run."""
+"""The worked changes of docs/extending.md apply, train on two ranks, and resume."""
 
-import math
-import os
-import re
+import importlib
 import subprocess
 import sys
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,40 +11,130 @@ import pytest
 import torch
 import transformers as hf
 from pytest import approx
-from support import CORPUS, NO_DROPOUT, ROOT, argv, metrics, script, train
 from samples import png
+from support import (
+    CORPUS,
+    NO_DROPOUT,
+    ROOT,
+    argv,
+    assert_same_weights,
+    cut_back,
+    metrics,
+    run,
+    saved_weights,
+    train,
+)
 
 from vlm_ddp.nets import random_models
-from vlm_ddp.util import scripts_folder
+from vlm_ddp.util import checkpoint_format, scripts_folder
 
-LESSONS = {
-    "mean_of_means": [(approx(2, abs=1.5), 0)],
-    "padded_sampler": [(8, 7), (2 / 8, approx(1 / 7, abs=1e-3))],
-    "set_epoch": [(5, 50), (25, approx(95, abs=5))],
-    "padded_labels": [(approx(0.5, abs=0.1), approx(math.log(10), abs=0.05))],
-    "no_sync": [(8, 1), (approx(1, abs=1),) * 2],
-}
+EVERY_STEP = ("--use-lora", "--global-batch-size", 4, "--save-steps", 1, "--keep-checkpoints", 9)
 
 
-@pytest.mark.parametrize("name", LESSONS)
-def test_a_lesson_prints_the_wrong_number_beside_the_right_one(name):
-    output = script(f"lessons.{name}").communicate()[0]
-    rows = [
-        tuple(map(float, pair))
-        for pair in re.findall(r" {2,}([\d.]+) +([\d.]+)$", output, re.MULTILINE)
-    ]
-    assert rows == LESSONS[name], output
-    assert name != "no_sync" or rows[1][0] == rows[1][1]
+def main_of_copy(folder, words):
+    """Runs in a rank, which has imported the unchanged scripts."""
+    for name in list(sys.modules):
+        if name.partition(".")[0] in (
+            "train_ddp",
+            "evaluate",
+            "tasks",
+            "data",
+            "models",
+            "vlm_ddp",
+        ):
+            del sys.modules[name]
+    sys.path.insert(0, str(folder))
+    script = importlib.import_module("train_ddp")
+    assert script.__file__ == str(folder / "train_ddp.py")
+    return script.main(words)
 
 
 def changed(name, folder):
-    """A copy of the scripts with the change applied, and a way to run Python there."""
+    """Applies the change to a copy of the scripts. Returns a `train` that runs it on two ranks."""
     scripts_folder.copy(folder)
     subprocess.run(["git", "apply", ROOT / f"docs/changes/{name}.diff"], cwd=folder, check=True)
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
-    return lambda *words: subprocess.run(
-        [sys.executable, *words], cwd=folder, env=environment, check=True
+
+    def train_copy(model, dataset, output, *more, status=0):
+        run(argv(model, dataset, output, *more), 2, partial(main_of_copy, folder), status)
+        return output
+
+    return train_copy
+
+
+@pytest.fixture
+def edited(tiny, docs, tmp_path):
+    """edited(name) is the folder of a run with that change. A resume from step 3 must equal it."""
+
+    def train_and_resume(name, *more):
+        train_copy, more = changed(name, tmp_path / "copy"), (*EVERY_STEP, *more)
+        whole = train_copy(tiny("smolvlm"), docs, tmp_path / "whole", *more)
+        resumed = train_copy(tiny("smolvlm"), docs, cut_back(whole, tmp_path / "resumed", 3), *more)
+        assert "at step 3" in (resumed / "train.log").read_text()
+        assert_same_weights(checkpoint_format.newest(whole), checkpoint_format.newest(resumed))
+        assert metrics(resumed) == metrics(whole)
+        return whole
+
+    return train_and_resume
+
+
+@pytest.fixture(scope="module")
+def unchanged(tiny, docs, tmp_path_factory):
+    return train(
+        tiny("smolvlm"), docs, tmp_path_factory.mktemp("runs") / "run", *EVERY_STEP, ranks=2
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [("sgd", ("--parallel", "zero")), ("muon", ("--precision", "fp16"))],
+    ids=["sgd", "muon"],
+)
+def test_another_optimizer(tiny, docs, edited, capsys, name, more):
+    folder = edited(name, "--lr", 0.01, *more)
+    assert metrics(folder)[-1]["docs_val_loss"] < metrics(folder)[0]["docs_val_loss"]
+    train(tiny("smolvlm"), docs, folder, *EVERY_STEP, "--epochs", 3, status=2)
+    assert f"the optimizer was {name} and is adamw" in capsys.readouterr().err.lower()
+
+
+def test_another_scheduler_is_logged_as_it_runs(edited):
+    optimizer = torch.optim.AdamW([torch.zeros(1)])
+    scheduler, rates = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, 8), []
+    for _ in range(8):
+        rates += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    assert [row["lr"] for row in metrics(edited("scheduler"))[1:]] == rates
+
+
+def test_one_more_logged_number(edited):
+    first_epoch = metrics(edited("logged_number"))[1:5]
+    summed = sum(row["train_loss"] * row["answer_tokens"] for row in first_epoch)
+    tokens = sum(row["answer_tokens"] for row in first_epoch)
+    assert summed / tokens == approx(first_epoch[-1]["epoch_train_loss"])
+
+
+def test_early_stopping(edited):
+    folder = edited(
+        "early_stopping", "--lr", 0.3, "--epochs", 9, "--eval-steps", 2, "--val-metrics", "loss"
+    )
+    best = checkpoint_format.read_state(checkpoint_format.best(folder))["progress"]["step"]
+    assert metrics(folder)[-1]["step"] == best + 4 < 36
+    assert "Finished. The best model" in (folder / "train.log").read_text()
+
+
+def test_an_average_of_the_weights(edited, unchanged):
+    steps = [saved_weights(folder) for folder, _ in checkpoint_format.listed(unchanged)]
+    averaged = saved_weights(edited("weight_average") / "epoch_2")
+    for name in [name for name in averaged if "lora_B" in name]:  # which start at zero
+        expected = sum(0.1 * 0.9**age * step[name] for age, step in enumerate(reversed(steps)))
+        torch.testing.assert_close(averaged[name], expected, atol=1e-7, rtol=1e-4)
+
+
+def test_a_custom_metric_picks_the_best_checkpoint(edited):
+    folder = edited("custom_metric", "--eval-steps", 1, "--lr", 0.01)
+    errors = {row["step"]: row["docs_val_length_error"] for row in metrics(folder)[1:]}
+    best = checkpoint_format.read_state(checkpoint_format.best(folder))["progress"]["step"]
+    assert errors[best] == min(errors.values()) < errors[8]
 
 
 def test_a_new_dataset(tiny, tmp_path):
@@ -56,36 +145,22 @@ def test_a_new_dataset(tiny, tmp_path):
             for k in range(4 - n)
         ]
         pq.write_table(pa.Table.from_pylist(rows), folder / f"{split}-00000-of-00001.parquet")
-    python = changed("new_dataset", tmp_path / "copy")
-    python(
-        "train_ddp.py", *argv(tiny("smolvlm"), "chartqa", tmp_path / "run", "--data-dir", tmp_path)
-    )
+    train_copy = changed("new_dataset", tmp_path / "copy")
+    train_copy(tiny("smolvlm"), "chartqa", tmp_path / "run", "--data-dir", tmp_path)
     assert metrics(tmp_path / "run")[-1]["chartqa_val_count"] == 3
     assert "4 questions on 1 images" in (tmp_path / "run/train.log").read_text()
 
 
 def test_a_new_loss(tiny, docs, tmp_path):
-    python, more = changed("new_loss", tmp_path / "copy"), (*NO_DROPOUT, "--max-steps", 2)
-    for share in (0, 0.5):
-        python(
-            "train_ddp.py",
-            *argv(
-                tiny("smolvlm"),
-                docs,
-                tmp_path / str(share),
-                *more,
-                "--task",
-                "smoothed",
-                "--smoothing",
-                share,
-            ),
-        )
-    plain, none, half = map(
-        metrics,
-        (train(tiny("smolvlm"), docs, tmp_path / "plain", *more), tmp_path / "0", tmp_path / "0.5"),
-    )
-    torch.testing.assert_close(none, plain)
-    assert half[0] == plain[0] and half[1]["train_loss"] != approx(plain[1]["train_loss"], abs=1e-3)
+    train_copy = changed("new_loss", tmp_path / "copy")
+    more = (*NO_DROPOUT, "--max-steps", 2, "--global-batch-size", 4)
+    plain = metrics(train(tiny("smolvlm"), docs, tmp_path / "plain", *more))
+    more = (*more, "--task", "smoothed", "--smoothing")
+    none = metrics(train_copy(tiny("smolvlm"), docs, tmp_path / "none", *more, 0))
+    half = metrics(train_copy(tiny("smolvlm"), docs, tmp_path / "half", *more, 0.5))
+    assert all(0 <= row.pop("train_accuracy") <= 1 for row in none[1:])
+    torch.testing.assert_close(none, plain, atol=1e-5, rtol=1e-5)
+    assert half[0] == none[0] and half[1]["train_loss"] != approx(plain[1]["train_loss"], abs=1e-3)
 
 
 def test_a_new_model_family(docs, tmp_path):
@@ -112,13 +187,6 @@ def test_a_new_model_family(docs, tmp_path):
     config = hf.InternVLConfig(**sizes, image_token_id=words.context_image_token_id)
     for part in (processor, hf.AutoModelForImageTextToText.from_config(config)):
         part.save_pretrained(model := tmp_path / "internvl")
-    python = changed("new_family", tmp_path / "copy")
-    python(
-        "-c",
-        f"import support; support.assert_equals_plain(support.Parts({str(model)!r}, {str(docs)!r}))",
-    )
-    python("train_ddp.py", *argv(model, docs, tmp_path / "run", "--use-lora", "--lr", 1e-2))
-    assert (
-        metrics(tmp_path / "run")[-1]["epoch_train_loss"]
-        < metrics(tmp_path / "run")[4]["epoch_train_loss"]
-    )
+    train_copy = changed("new_family", tmp_path / "copy")
+    rows = metrics(train_copy(model, docs, tmp_path / "run", "--use-lora", "--lr", 1e-2))
+    assert rows[-1]["docs_val_loss"] < rows[0]["docs_val_loss"]

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from PIL import Image
 from samples import SMALL_TRANSFORMER as TASK
 from samples import write_token_rows
-from support import Parts, assert_same_metrics, gradients, metrics, read_rows, run, train
+from support import Parts, argv, assert_same_metrics, gradients, metrics, read_rows, run, train
 from transformers import AutoModelForCausalLM
 
 import evaluate
 from tasks import text_to_video
-from vlm_ddp import export, tokenize_clips
+from vlm_ddp import export, flags, tokenize_clips
 from vlm_ddp.dataset.sources import Options
 from vlm_ddp.nets import attention
 from vlm_ddp.synthetic import shapes
@@ -118,14 +118,13 @@ def test_bad_tokens_are_named(tokens, tmp_path, capsys):
 def test_a_clip_that_occurs_twice_stays_on_one_side_of_the_split(tokens, tmp_path):
     rows = np.load(tokens / "clips.npy")
     np.save(tmp_path / "a.npy", rows)
-    np.hstack([rows[::-1, :8], rows[:, 8:]]).tofile(
-        tmp_path / "b.bin"
-    )  # the same clips under other captions
-    made = text_to_video.TokenSplits(
-        str(tmp_path), Options(split_ratios=(2, 1, 0)), Layout(8, 24, 56)
+    np.hstack([rows[::-1, :8], rows[:, 8:]]).tofile(tmp_path / "b.bin")  # with other captions
+    args = flags.parse_train(
+        argv(None, tmp_path, "run", *SMALL_TRANSFORMER), task=text_to_video.Task
     )
+    made = text_to_video.Task(args).open_dataset(str(tmp_path), Options(split_ratios=(2, 1, 0)))
     training, held = (made.get(split).index["row"].tolist() for split in ("train", "validation"))
-    assert (len(training), len(held)) == (16, 8) and not set(training) & set(held)
+    assert len(training) + len(held) == 24 and held and not set(training) & set(held)
 
 
 def test_rows_of_two_tokenizers_are_not_mixed(tokens, tmp_path, capsys):

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,10 +28,8 @@ from support import (
 
 import evaluate
 import train_ddp
-from types import SimpleNamespace
 from vlm_ddp import flags
 from vlm_ddp.nets import adapters, model_files
-from vlm_ddp.run import optimizers
 
 
 def test_a_run_writes_its_files_and_keys_and_validates_on_schedule(tiny, docs, tmp_path):

@@ -13,12 +13,12 @@ from samples import write_clip
 from support import Parts, assert_equals_plain, finish, noise, plain_inputs, run, train, write_rows
 
 import data
-from vlm_ddp.nets.generation import generate
 import evaluate
 from vlm_ddp.dataset.media import video
 from vlm_ddp.dataset.media.images import Picture
 from vlm_ddp.dataset.media.video import Clip
 from vlm_ddp.dataset.sources import Options
+from vlm_ddp.nets.generation import generate
 from vlm_ddp.util.errors import BadRow
 
 VIDEO_FAMILIES = ["smolvlm2", "qwen2_vl"]
@@ -132,7 +132,7 @@ def test_questions_on_clips_give_the_plain_loss_and_gradients(tiny, clips, famil
 
 @pytest.mark.parametrize("family", VIDEO_FAMILIES)
 def test_a_clip_is_encoded_once_and_answered_as_by_generate(tiny, clips, family):
-    parts = Parts(tiny(family), clips, generate=True)
+    parts = Parts(tiny(family), clips, "--max-new-tokens", 5, generate=True)
     (batch,) = parts.batches([0, 2])
     assert len(batch.images) == 1 and len(batch.inputs.ids) < len(batch.images[0].tokens) + 50
     ours = generate(parts.model.eval(), batch, set())
@@ -162,7 +162,7 @@ def test_every_way_to_write_a_clip_gives_the_same_example(clips):
         {"video": "a.mp4", "question": "Why?", "answer": "x"},
         {"file_name": "a.mp4", "question": "<video>\nWhy?", "answer": "x"},
         chat("<video>Why?", videos=["a.mp4"]),
-        chat("Why?\n<image>", video="a.mp4"),
+        chat("<image>\nWhy?", video="a.mp4"),
         chat([{"type": "video"}, text], video="a.mp4"),
         chat([{"type": "video", "video": "a.mp4"}, text]),
     ]

@@ -32,6 +32,7 @@ import evaluate
 from tasks import video_score
 from vlm_ddp import export
 from vlm_ddp.tasklib import videofeedback
+from vlm_ddp.util import checkpoint_format
 
 TASK = ("--task", "video_score", "--scores", "sharp", "steady", "--video-frames", 4)
 
@@ -101,9 +102,10 @@ def test_the_head_is_saved_and_scores_a_new_clip_also_after_a_merge(
     assert {"clips_val_spearman", "clips_val_spearman_sharp", "clips_val_spearman_steady"} <= rows[
         -1
     ].keys()
+    last = checkpoint_format.newest(folder)
     assert "sharp: " in (folder / "report.html").read_text()
-    assert export.main([str(folder), "--output", str(tmp_path / "merged")]) == 0
-    for model in (folder, tmp_path / "merged"):
+    assert export.main([str(last), "--output", str(tmp_path / "merged")]) == 0
+    for model in (last, tmp_path / "merged"):
         capsys.readouterr()
         words = [
             "--model",
@@ -118,7 +120,7 @@ def test_the_head_is_saved_and_scores_a_new_clip_also_after_a_merge(
         run(list(map(str, words)), main=evaluate.main)
         scores = yaml.safe_load(capsys.readouterr().out)
         assert scores == pytest.approx(
-            seen["scores"], abs=0.5 if "--qlora" in more and model != folder else 2e-4
+            seen["scores"], abs=0.5 if "--qlora" in more and model != last else 2e-4
         )
 
 

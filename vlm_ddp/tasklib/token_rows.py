@@ -10,8 +10,8 @@ import xxhash
 
 from vlm_ddp.dataset.example import Example
 from vlm_ddp.dataset.index import ENTRY, Examples, Source
-from vlm_ddp.dataset.scan import ImageChecksums
 from vlm_ddp.dataset.rows.columns import Reading
+from vlm_ddp.dataset.scan import ImageChecksums
 from vlm_ddp.synthetic import shapes
 from vlm_ddp.tasklib import tokenizing, video_tokenizer
 from vlm_ddp.tasklib.video_tokenizer import Layout, VideoTokenizer
