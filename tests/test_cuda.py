@@ -12,6 +12,7 @@ from support import (
     argv,
     assert_same_metrics,
     assert_same_weights,
+    cut_back,
     metrics,
     script,
 )

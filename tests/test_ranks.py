@@ -248,9 +248,9 @@ def test_no_result_of_the_model_is_read_back_between_two_rows(tiny, docs, tmp_pa
     class Spy(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             name = getattr(function, "__name__", "")
-            if name in ("item", "tolist", "__float__", "__bool__", "__int__"):
-                if args[0].is_floating_point() or args[0].dtype == torch.bool:
-                    reads.append(len(done))
+            is_read = name in ("item", "tolist", "__float__", "__bool__", "__int__")
+            if is_read and (args[0].is_floating_point() or args[0].dtype == torch.bool):
+                reads.append(len(done))
             return function(*args, **kwargs or {})
 
     with Spy():

@@ -9,8 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from samples import SMALL_TRANSFORMER, write_token_rows
 from samples import SMALL_TRANSFORMER as TASK
-from samples import write_token_rows
 from support import Parts, argv, assert_same_metrics, gradients, metrics, read_rows, run, train
 from transformers import AutoModelForCausalLM
 
