@@ -103,7 +103,8 @@ class GroupedSampler(DistributedSampler):
 
     The order depends on the seed, the epoch and the data alone, and a step takes its next slice.
     The stock sampler repeats examples to give all ranks equally many, and deals them out in turn,
-    which would scatter an image's questions. Here a rank gets a contiguous piece, which may be empty.
+    which would scatter an image's questions. Here a rank gets a contiguous piece, which may be
+    empty.
     """
 
     def __init__(
@@ -307,7 +308,10 @@ class Collator(Dataset):
         return batches + [self.collate([]) for _ in range(count - len(batches))]
 
     def examples_per_batch(self) -> int:
-        """About how many fit a micro-batch. Validation asks for no more: they are held as pixels."""
+        """About how many fit a micro-batch.
+
+        Validation asks for no more: they are held as pixels.
+        """
         image_tokens = self.encoder.most_tokens(self.examples.has_clips)
         images = max(1, min(self.args.pack_images, self.args.pack_tokens // image_tokens))
         return min(self.batch_size, images * len(self.examples) // len(self.examples.firsts()))

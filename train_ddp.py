@@ -270,7 +270,7 @@ def train_step(
     scaler: torch.amp.GradScaler,
     ranks: Ranks,
 ) -> tuple[dict[str, Tensor], Tensor]:
-    """One update. Returns the task's sums over all ranks and the gradient norm, still on the GPU."""
+    """One update. Returns the task's sums over all ranks, and the gradient norm."""
     args = job.args
     # Dropout depends on the seed, the step and the rank alone, so a resume has no random state.
     seeds = np.random.SeedSequence([args.seed, job.run.step, ranks.data_rank])

@@ -3,7 +3,8 @@
     python -m benchmarks.compare --data RECEIPTS     # pretrained SmolVLM; TRL and ms-swift come from PyPI
     python -m benchmarks.compare --offline --scale 8 # for a GPU with no network: random weights, drawn pages
 
-RECEIPTS is a dataset folder with train.jsonl and validation.jsonl, and four questions for each image.
+RECEIPTS is a dataset folder with train.jsonl and validation.jsonl, and four questions for each
+image.
 """
 
 import argparse
@@ -50,7 +51,8 @@ def python_for(peer: str, environments: Path) -> str:
 
 
 def timed(command: list[Any], folder: Path, cache: Path | None = None) -> dict[str, Any]:
-    """Wall time and peak main memory of a process that starts with empty caches, or with this one."""
+    """Wall time and peak main memory of a process that starts with empty caches, or with this
+    one."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     caches = {
@@ -75,7 +77,8 @@ def timed(command: list[Any], folder: Path, cache: Path | None = None) -> dict[s
 
 
 def run(name: str, trainer: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
-    """`trainer` is a peer, or "ours" with optional flags, such as "ours --questions-per-image 1"."""
+    """`trainer` is a peer, or "ours" with optional flags, such as "ours --questions-per-image
+    1"."""
     work, data, model = WORKLOADS[name], *inputs(name, args)
     output = args.work / "runs" / name / f"{''.join(trainer.split())}-{seed}"
     lr = flags.LORA_LR if work.lora else flags.FULL_LR
@@ -190,7 +193,8 @@ def inputs(name: str, args: argparse.Namespace) -> tuple[Path, Path]:
 
 
 def peers_for(work: Workload, args: argparse.Namespace) -> list[str]:
-    """TRL trains no encoder-decoder, and ms-swift knows only the Florence-2 that needs remote code."""
+    """TRL trains no encoder-decoder, and ms-swift knows only the Florence-2 that needs remote
+    code."""
     if work.evaluation:
         return ["generate"]
     able = (
@@ -283,7 +287,8 @@ def main() -> None:
             ]:
                 result = run(name, trainer, seed, args)
                 print(
-                    f"{name}, {trainer}, seed {seed}: {result['seconds']} s, {result['peak_gb']} GB",
+                    f"{name}, {trainer}, seed {seed}: {result['seconds']} s, "
+                    f"{result['peak_gb']} GB",
                     flush=True,
                 )
                 with (args.work / "results.jsonl").open("a") as file:
@@ -298,11 +303,13 @@ def main() -> None:
                     for file in files
                 )
                 print(
-                    f"{sum(a == b for a, b in zip(ours, theirs, strict=True))} of {len(ours)} answers are the same"
+                    f"{sum(a == b for a, b in zip(ours, theirs, strict=True))} of {len(ours)} "
+                    "answers are the same"
                 )
     rows = table(read_results(args.work))
     print(
-        f"\nOn {hardware()}:\n\n| job | goal | ratio | seconds (peak GB) |\n| --- | --- | --- | --- |"
+        f"\nOn {hardware()}:\n\n| job | goal | ratio | seconds (peak GB) |\n| --- | --- | --- "
+        "| --- |"
     )
     for row in rows:
         times = ", ".join(

@@ -1,4 +1,5 @@
-"""Figures that come from counting: how near a LoRA step is to the machine's limit, and what fits which GPUs.
+"""Figures that come from counting: how near a LoRA step is to the machine's limit, and what
+fits which GPUs.
 
 python -m benchmarks.counted --data RECEIPTS
 """
@@ -52,7 +53,8 @@ def utilisation(dataset: str) -> None:
         model.look(seen.pages)
         language = rate(lambda: model(seen).backward(), device)
     print(
-        f"Of {peak:.0f} GFLOP/s in bf16, the tower gets {tower / peak:.0%} and a language step {language / peak:.0%}."
+        f"Of {peak:.0f} GFLOP/s in bf16, the tower gets {tower / peak:.0%} and a language "
+        f"step {language / peak:.0%}."
     )
 
 
@@ -93,7 +95,8 @@ def geometries() -> dict[str, Geometry]:
 
 
 def costs(layer: torch.nn.Module) -> tuple[int, int, int, int]:
-    """For one token: (weights multiplied, bytes kept for the backward pass, bytes of input, LoRA weights of rank 8)."""
+    """For one token: (weights multiplied, bytes kept for the backward pass, bytes of input,
+    LoRA weights of rank 8)."""
     linear = [module for module in layer.modules() if isinstance(module, torch.nn.Linear)]
     widths = sum(module.in_features + module.out_features for module in linear)
     return (
@@ -138,7 +141,8 @@ def estimate(geometry: Geometry, options: str, gpus: int) -> tuple[float, float]
     frozen = (
         (2 * seeing + (2 * (total - seeing - packed) + 0.5625 * packed) / shards) if lora else 0
     )
-    # float32 weights, gradients and two moments; and the bf16 copy that autocast keeps, or that FSDP gathers
+    # float32 weights, gradients and two moments; and the bf16 copy that autocast keeps, or that
+    # FSDP gathers
     working = (
         2 * (2 * max(cost[0] for cost, _ in layers) + 2 * net.lm_head.weight.numel())
         if "fsdp" in options

@@ -1,6 +1,8 @@
-"""One job on another trainer: `python peers.py TRAINER JOB.json`. It imports nothing of ours but runs the same work.
+"""One job on another trainer: `python peers.py TRAINER JOB.json`. It imports nothing of ours
+but runs the same work.
 
-Each trainer gets bf16, fused AdamW, no activation checkpointing, and the job's attention kernel and loader workers.
+Each trainer gets bf16, fused AdamW, no activation checkpointing, and the job's attention kernel
+and loader workers.
 TRL refuses packing for images, and ms-swift's needs FlashAttention, so neither packs.
 """
 
@@ -135,7 +137,8 @@ def collate(processor: Any, batch: list[dict[str, str]]) -> dict[str, torch.Tens
 
 
 def plain(job: Job) -> None:
-    """A loop in the manner of the original Florence-2 script, with bf16 and padding kept out of the loss."""
+    """A loop in the manner of the original Florence-2 script, with bf16 and padding kept out of
+    the loss."""
     model, processor = load(job)
     model = with_lora(job, model).to(DEVICE)
 
@@ -230,7 +233,8 @@ def trl(job: Job) -> None:
 
 
 def swift(job: Job) -> None:
-    """Its Idefics3 template has the token ids of the 8B model built in, so SmolVLM is registered as its docs say."""
+    """Its Idefics3 template has the token ids of the 8B model built in, so SmolVLM is
+    registered as its docs say."""
     os.environ["USE_HF"] = "1"
     from swift import SftArguments, sft_main
     from swift.template import Template, TemplateMeta, register_template

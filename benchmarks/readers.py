@@ -32,7 +32,10 @@ SUFFIXES = ("jsonl", "json", "csv", "parquet", "xlsx")
 
 
 def write(folder: Path, count: int, suffixes: list[str]) -> None:
-    """Eight questions an image. The images are links to one small file, so the check opens each but decodes little."""
+    """Eight questions an image.
+
+    The images are links to one small file, so the check opens each but decodes little.
+    """
     for n in range(count // 8):
         if n % 50_000 == 0:  # file systems limit the links to one file
             Image.new("RGB", (64, 64)).save(original := folder / f"original-{n}.jpg")
@@ -82,7 +85,8 @@ def measure(path: Path) -> None:
         else ""
     )
     print(
-        f"| {len(examples):,} | {path.suffix} | {read} | {theirs} | {index} | {order} | {checked} | {peak:.2f} |",
+        f"| {len(examples):,} | {path.suffix} | {read} | {theirs} | {index} | {order} | "
+        f"{checked} | {peak:.2f} |",
         flush=True,
     )
 
@@ -93,7 +97,8 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=SUFFIXES, default=list(SUFFIXES))
     args = parser.parse_args()
     print(
-        "| rows | file | read | `datasets` | read and index | epoch order | image check | peak GB |\n"
+        "| rows | file | read | `datasets` | read and index | epoch order | image check | "
+        "peak GB |\n"
         + "| --- " * 8
         + "|"
     )

@@ -1,6 +1,8 @@
-"""A small recipe on the `transformers` Trainer: `python recipe_peer.py JOB.json`. It imports nothing of ours.
+"""A small recipe on the `transformers` Trainer: `python recipe_peer.py JOB.json`. It imports
+nothing of ours.
 
-It has the same examples, weights that train, resolution, batch, schedule and precision. It validates at the start and
+It has the same examples, weights that train, resolution, batch, schedule and precision. It
+validates at the start and
 after each epoch, and saves after each epoch.
 """
 

@@ -83,7 +83,8 @@ def main() -> None:
     console.setup()
     os.environ["VLM_DDP_CACHE"] = str(cache := args.work.resolve() / "cache")
     print(
-        f"On {hardware()}:\n\n| recipe | ours, s | Trainer, s | ratio | last validation losses |\n{'| --- ' * 5}|"
+        f"On {hardware()}:\n\n| recipe | ours, s | Trainer, s | ratio | last validation "
+        f"losses |\n{'| --- ' * 5}|"
     )
     for name in args.recipes:
         (folder := args.work.resolve() / name).mkdir(parents=True, exist_ok=True)
@@ -118,7 +119,8 @@ def main() -> None:
         ]
         losses = [", ".join(f"{own[key]:.3f}" for key in finals[1]) for own in finals]
         print(
-            f"| {name} | {ours:.0f} | {peer:.0f} | {peer / ours:.1f}x | {' against '.join(losses)} |",
+            f"| {name} | {ours:.0f} | {peer:.0f} | {peer / ours:.1f}x | "
+            f"{' against '.join(losses)} |",
             flush=True,
         )
         for checkpoint in [

@@ -1,10 +1,12 @@
-"""Do batches of fewer, shared images learn more slowly? Scores every checkpoint of the `lora-3` job with one evaluator.
+"""Do batches of fewer, shared images learn more slowly? Scores every checkpoint of the `lora-3`
+job with one evaluator.
 
     python -m benchmarks.compare --data RECEIPTS --jobs lora-3 --peers plain --seeds 0 1 2 \\
         --variants ' --questions-per-image 1' ' --questions-per-image 2'
     python -m benchmarks.time_to_loss --data RECEIPTS
 
-A checkpoint's time is the age of the process when its adapter was written. Validation is all of RECEIPTS' split.
+A checkpoint's time is the age of the process when its adapter was written. Validation is all of
+RECEIPTS' split.
 """
 
 import argparse

@@ -51,7 +51,10 @@ SHAPES = ((1024, 1024), (1024, 480), (720, 1024), (400, 1024))
 
 
 def write_data(work: Workload, source: Path, folder: Path, scale: int) -> None:
-    """The first images of each split of `source`. Rows stay in their order, in which an image's are far apart."""
+    """The first images of each split of `source`.
+
+    Rows stay in their order, in which an image's are far apart.
+    """
     (folder / "images").mkdir(parents=True)
     for split, count in (
         ("train", work.images * scale),

@@ -1,4 +1,5 @@
-"""A causal transformer that continues a caption with frames of tokens, after CogVideo's first stage.
+"""A causal transformer that continues a caption with frames of tokens, after CogVideo's first
+stage.
 
 python train_ddp.py --config recipes/text_to_video_small.yaml
 python evaluate.py --model model_checkpoints/NAME --prompt "a red square moves left" --output clips

@@ -81,7 +81,10 @@ def read_rows(path):
 
 
 def write_documents(folder):
-    """13 training questions, so that batches of 4 leave 1; 7 for validation. An image's rows are not adjacent."""
+    """13 training questions, so that batches of 4 leave 1; 7 for validation.
+
+    An image's rows are not adjacent.
+    """
     (folder / "images").mkdir(parents=True)
     image = 0
     for split, counts in {"train": [4, 3, 1, 2, 3], "validation": [3, 2, 2], "test": [2]}.items():
@@ -151,7 +154,10 @@ def as_torchrun_would(main, words, environment, log):
 
 
 def start(words, ranks, main=train_ddp.main, log=None):
-    """Real processes, forked from one that has done the imports. Call this inside `launch.meeting_point`."""
+    """Real processes, forked from one that has done the imports.
+
+    Call this inside `launch.meeting_point`.
+    """
     # In Python 3.11 the server ignores our sys.path and skips what it can't import, so that
     # every rank of every test would import it again.
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
@@ -223,7 +229,8 @@ def script(name, *words, **options):
 
 
 def cut_back(whole, copy, step):
-    """The folder that a kill would leave after later rows were written, but not their checkpoints."""
+    """The folder that a kill would leave after later rows were written, but not their
+    checkpoints."""
     shutil.copytree(whole, copy)
     for folder, progress in checkpoint_format.listed(copy):
         if progress["step"] > step:
@@ -379,7 +386,8 @@ def plain_inputs(processor, example, answered=True, frames=8):
 
 
 def plain_loss_and_gradients(parts):
-    """The same weights in the library's own forward pass with its own attention, one example at a time."""
+    """The same weights in the library's own forward pass with its own attention, one example at
+    a time."""
     net, total, count = parts.model.net, 0, 0
     ours = net.config._attn_implementation
     net.set_attn_implementation("sdpa")

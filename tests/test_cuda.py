@@ -1,4 +1,7 @@
-"""`make test-cuda`: what only a GPU can show. Nothing is downloaded, and without a GPU every test is skipped."""
+"""`make test-cuda`: what only a GPU can show.
+
+Nothing is downloaded, and without a GPU every test is skipped.
+"""
 
 import os
 

@@ -128,10 +128,13 @@ for name in sys.argv[2:]:
     else:
         model = Model.from_pretrained(name)
     for row in map(json.loads, open(sys.argv[1] + "/validation.jsonl")):
-        turn = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": row["question"]}]}]
+        content = [{"type": "image"}, {"type": "text", "text": row["question"]}]
+        turn = [{"role": "user", "content": content}]
         text = processor.apply_chat_template(turn, add_generation_prompt=True)
-        inputs = processor(text=text, images=[Image.open(sys.argv[1] + "/" + row["image"])], return_tensors="pt")
-        ids = model.generate(**inputs, max_new_tokens=4, do_sample=False)[0, inputs["input_ids"].shape[1]:]
+        image = Image.open(sys.argv[1] + "/" + row["image"])
+        inputs = processor(text=text, images=[image], return_tensors="pt")
+        ids = model.generate(**inputs, max_new_tokens=4, do_sample=False)
+        ids = ids[0, inputs["input_ids"].shape[1]:]
         print(json.dumps(processor.decode(ids, skip_special_tokens=True).strip()))
 """
 

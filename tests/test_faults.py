@@ -24,7 +24,10 @@ KILLS = 25  # in each of four set-ups
 def test_runs_killed_at_random_moments_end_on_the_unbroken_weights(
     tiny, docs, tmp_path, monkeypatch, ranks, mode
 ):
-    """Dropout is on, every step is saved, and each run starts with an empty cache. Kills may repeat in a run."""
+    """Dropout is on, every step is saved, and each run starts with an empty cache.
+
+    Kills may repeat in a run.
+    """
     more = (
         *mode,
         "--dropout",

@@ -1,4 +1,5 @@
-"""Every shortcut gives the loss, gradients and answers of plain `transformers`, run one question at a time."""
+"""Every shortcut gives the loss, gradients and answers of plain `transformers`, run one
+question at a time."""
 
 import pytest
 import torch

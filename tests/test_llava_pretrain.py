@@ -1,4 +1,5 @@
-"""The llava_pretrain task: the assembled model is its two towers, and only the projector changes."""
+"""The llava_pretrain task: the assembled model is its two towers, and only the projector
+changes."""
 
 import pytest
 import torch

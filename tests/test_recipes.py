@@ -1,4 +1,5 @@
-"""The recipes: full-size ones are built on the meta device, and what the small ones rely on is run."""
+"""The recipes: full-size ones are built on the meta device, and what the small ones rely on is
+run."""
 
 import json
 from collections import Counter

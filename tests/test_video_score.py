@@ -1,4 +1,5 @@
-"""The video_score task: its loss against a plain forward pass, its metric, its head, and VideoFeedback."""
+"""The video_score task: its loss against a plain forward pass, its metric, its head, and
+VideoFeedback."""
 
 import json
 import zipfile

@@ -32,7 +32,10 @@ class Turn(NamedTuple):
 
 
 class ChatEncoder(PromptEncoder):
-    """The model's own chat template. An answer runs from the generation prompt to its turn's end."""
+    """The model's own chat template.
+
+    An answer runs from the generation prompt to its turn's end.
+    """
 
     def __init__(
         self, processor: ProcessorMixin, config: PretrainedConfig, settings: dict[str, Any]

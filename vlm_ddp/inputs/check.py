@@ -73,7 +73,8 @@ def check_sets(dataset: str, train_set: Examples, val_sets: dict[str, Examples])
     for name, examples in val_sets.items():
         if not len(examples):
             raise UserError(
-                f"the validation set {name} is empty; pass another --val-dataset, or --no-validation"
+                f"the validation set {name} is empty; pass another --val-dataset, or "
+                "--no-validation"
             )
 
 
@@ -170,7 +171,8 @@ def bad_lengths(examples: Examples, encoder: PromptEncoder, labelled: bool) -> F
 
     if lost_turns and labelled:
         message = (
-            f"{sum(lost_turns.values()):,} turns of {len(lost_turns):,} examples are over the limit "
+            f"{sum(lost_turns.values()):,} turns of {len(lost_turns):,} examples are over the "
+            "limit "
             f"of {encoder.max_length:,} tokens, such as at {examples.where(min(lost_turns))}"
         )
         if not any_fits:

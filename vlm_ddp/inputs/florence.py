@@ -13,7 +13,8 @@ from vlm_ddp.util.errors import BadRow
 
 
 class FlorenceEncoder(PromptEncoder):
-    """Image tokens, <s>, the prompt, </s> for the encoder; <s>, the answer, </s> for the decoder."""
+    """Image tokens, <s>, the prompt, </s> for the encoder; <s>, the answer, </s> for the
+    decoder."""
 
     default_template = "<VQA>{question}"
 

@@ -232,7 +232,10 @@ class PromptEncoder(ABC):
         return [Piece(leading_images), Piece(before), Piece(words, PROMPT, True), Piece(after)]
 
     def tokenize(self, pieces: list[Piece]) -> tuple[np.ndarray, np.ndarray]:
-        """(ids, kinds). The pieces are tokenized as one string, as the model has always seen text."""
+        """(ids, kinds).
+
+        The pieces are tokenized as one string, as the model has always seen text.
+        """
         text = "".join(piece.text for piece in pieces)
         encoded = self.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False

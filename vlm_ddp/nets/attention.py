@@ -15,7 +15,8 @@ from transformers import AttentionInterface
 
 from vlm_ddp.util.errors import UserError
 
-# (query, key, value, mask, dropout, scale, is_causal), with tensors of [batch, heads, tokens, width]
+# (query, key, value, mask, dropout, scale, is_causal), with tensors of [batch, heads, tokens,
+# width]
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, float, bool], Tensor]
 
 

@@ -72,7 +72,10 @@ class Backbone(nn.Module):
 
     @torch.no_grad()
     def run_frozen_parts(self, image: ImageInput) -> Tensor:
-        """Up to the first part that trains. One image at a time, so the batch has no effect on it."""
+        """Up to the first part that trains.
+
+        One image at a time, so the batch has no effect on it.
+        """
         features = self.family.tower([image])
         if "projector" not in self.trained:
             features = self.part("projector")(features)

@@ -38,7 +38,8 @@ def speed_up(model: Backbone, kernel: str, split_layers: bool = False) -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large tensors back to the kernel, and each step then faults the pages in again."""
+    """glibc hands large tensors back to the kernel, and each step then faults the pages in
+    again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # the numbers of these options
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
@@ -54,7 +55,10 @@ def attention_by_products(
     scale: float,
     is_causal: bool = False,
 ) -> Tensor:
-    """SDPA misses the fast bf16 matrix product. Plain products, a head at a time, take half as long."""
+    """SDPA misses the fast bf16 matrix product.
+
+    Plain products, a head at a time, take half as long.
+    """
     if is_causal:  # in strips, or the products would also compute the half that is masked
         strips, seen = [], 0
         for strip in query.split(STRIP, dim=2):

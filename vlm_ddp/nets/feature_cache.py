@@ -54,7 +54,10 @@ class FeatureCache:
         gigabytes: float | None,
         writers: int,
     ) -> None:
-        """`key` names the tower's weights. The budget covers all models and a machine's `writers`."""
+        """`key` names the tower's weights.
+
+        The budget covers all models and a machine's `writers`.
+        """
         self.key, self.test_image, self.device = key, test_image, device
         self.root = storage.cache_root() / "features"
         self.folders: dict[bool, Path | None] = {}  # for the model's training and evaluation modes
@@ -95,7 +98,10 @@ class FeatureCache:
         return features
 
     def folder_for(self, encode: Callable[[ImageInput], Tensor]) -> Path | None:
-        """The test image shows any change of code, kernel or precision. None if `encode` is random."""
+        """The test image shows any change of code, kernel or precision.
+
+        None if `encode` is random.
+        """
         before, python_state, numpy_state = (
             random_state(self.device),
             random.getstate(),
@@ -137,7 +143,8 @@ class FeatureCache:
             return True
         if not self.full:
             log.info(
-                "The feature cache is full, so further images are encoded each time. See --cache-gb."
+                "The feature cache is full, so further images are encoded each time. See "
+                "--cache-gb."
             )
         self.full = True
         return False

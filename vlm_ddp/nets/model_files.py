@@ -258,7 +258,10 @@ def configs(config: hf.PretrainedConfig) -> list[hf.PretrainedConfig]:
 
 
 def save_head(tensors: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
-    """No `transformers` class knows the head, so it gets its own file. Returns the other tensors."""
+    """No `transformers` class knows the head, so it gets its own file.
+
+    Returns the other tensors.
+    """
     head, others = {}, {}
     for name, tensor in tensors.items():
         if name.startswith(f"{HEAD}."):

@@ -52,7 +52,10 @@ def check(config: PretrainedConfig, world_size: int, tensor_parallel: int) -> No
 
 
 def shard(model: nn.Module, plan: Plan, ranks: Ranks, parallel: str) -> nn.Module:
-    """Layer by layer. One is only mapped from its file until its turn, so no rank holds them all."""
+    """Layer by layer.
+
+    One is only mapped from its file until its turn, so no rank holds them all.
+    """
     if parallel == "ddp":  # tensor parallelism alone: each group of ranks has a copy of the model
         shape = (ranks.data_ranks, 1, ranks.tensor_parallel)
     else:

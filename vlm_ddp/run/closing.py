@@ -1,4 +1,7 @@
-"""How a run ends: the report, the closing words and the exit status. All ranks call one of these."""
+"""How a run ends: the report, the closing words and the exit status.
+
+All ranks call one of these.
+"""
 
 import json
 import shlex

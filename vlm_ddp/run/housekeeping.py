@@ -80,7 +80,10 @@ def record(folder: Path, args: Namespace, step: int, world_size: int, changes: l
 
 
 def keep_base(folder: Path, base: ModelFiles) -> ModelFiles:
-    """An adapter's base may be another run's checkpoint, which that run can prune. Links keep it."""
+    """An adapter's base may be another run's checkpoint, which that run can prune.
+
+    Links keep it.
+    """
     is_checkpoint = (base.folder / STATE).exists() or base.folder.name == KEPT_BASE
     if not is_checkpoint or not base.info:
         return base

@@ -106,7 +106,10 @@ class MetricsLogger:
         token_count: int,
         numbers: Mapping[str, Tensor | float],
     ) -> None:
-        """Each of `sums` is logged as train_NAME, divided by the count. `numbers` go as they are."""
+        """Each of `sums` is logged as train_NAME, divided by the count.
+
+        `numbers` go as they are.
+        """
         run = self.run
         indices = [index for batch in batches for index in batch.indices]
         step = Step(run.step + 1, run.epoch, run.offset == 0, indices, token_count, sums, numbers)

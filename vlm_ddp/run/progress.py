@@ -1,4 +1,7 @@
-"""Where a run stands. With the weights and the optimizer's state, this is all that a resume needs."""
+"""Where a run stands.
+
+With the weights and the optimizer's state, this is all that a resume needs.
+"""
 
 import uuid
 from collections import Counter

@@ -30,7 +30,8 @@ def checkpoint_to_resume(args: Namespace) -> Path | None:
     starts_inside = args.model and Path(args.model).resolve().is_relative_to(folder.resolve())
     if args.overwrite and args.use_lora and starts_inside:
         raise UserError(
-            f"--overwrite would move {args.model}, which the adapter needs; choose another --run-name"
+            f"--overwrite would move {args.model}, which the adapter needs; choose another "
+            "--run-name"
         )
     chosen = newest(folder) if args.run_name and not args.overwrite else None
     if args.resume_from:
@@ -50,7 +51,8 @@ def named_checkpoint(given: Path, folder: Path, latest: Path | None) -> Path:
     chosen = given if (given / STATE).exists() else newest(given)
     if not chosen:
         raise UserError(
-            f"--resume-from {given} is not a checkpoint or a run's folder; --model takes any weights"
+            f"--resume-from {given} is not a checkpoint or a run's folder; --model takes any "
+            "weights"
         )
     if latest and chosen.resolve().parent != folder.resolve():
         raise UserError(f"{folder} holds another run; choose another --run-name for --resume-from")
@@ -60,7 +62,8 @@ def named_checkpoint(given: Path, folder: Path, latest: Path | None) -> Path:
 def own_weights(args: Namespace, checkpoint: Path, saved: dict[str, Any]) -> ModelFiles | None:
     """The checkpoint as a model, if the run can go on without looking at --model.
 
-    With the same --model it can. That may be gone by now, or stand for a newer commit or checkpoint.
+    With the same --model it can. That may be gone by now, or stand for a newer commit or
+    checkpoint.
     """
     if saved["settings"]["model"] != args.model:
         return None

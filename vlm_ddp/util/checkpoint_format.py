@@ -1,4 +1,7 @@
-"""The names in a checkpoint, and finding one in a run's folder. docs/checkpoints.md has the format."""
+"""The names in a checkpoint, and finding one in a run's folder.
+
+docs/checkpoints.md has the format.
+"""
 
 import json
 import math
@@ -80,7 +83,10 @@ def validated(run: Path) -> list[tuple[Path, dict[str, Any]]]:
 def best_on(
     validation: str | None, checkpoints: list[tuple[Path, dict[str, Any]]]
 ) -> tuple[Path, dict[str, Any]] | None:
-    """Among those that were scored on the same examples by the same metric. The later wins a tie."""
+    """Among those that were scored on the same examples by the same metric.
+
+    The later wins a tie.
+    """
     alike = [entry for entry in checkpoints if entry[1].get("validation") in (validation, None)]
     return max(reversed(alike), key=lambda entry: merit(entry[1]), default=None)
 
