@@ -190,7 +190,7 @@ def for_scoring(
 def ledger_of(checkpoint: Path, dataset: str, open_dataset: Opener) -> Ledger | None:
     """The images that a checkpoint has trained on. None if it has trained on unknown ones.
 
-    Format 1 didn't store them. They are found again if its data is unchanged, there or at `dataset`.
+    Format 1 didn't store them. They are found again if its data is unchanged.
     """
     if checkpoint_format.read_info(checkpoint).get("format") != 1:
         return Ledger.read(checkpoint)
