@@ -222,6 +222,7 @@ class Collator(Dataset):
     encoder: PromptEncoder
     args: Namespace
     batch_size: int
+    level: str = "prefix"  # of sharing
     training: bool = False  # only then are images augmented
     loss: bool = True  # the batches have sequences with their answers...
     generate: int = 0  # ...and prompts, for answers of up to this many tokens
@@ -273,7 +274,7 @@ class Collator(Dataset):
             seed_generators(self.args.seed, epoch, key)  # so a clip's frames all change alike
             return augment(image, self.args, has_boxes)
 
-        return self.encoder.open(media, key, augmented if self.training else None)
+        return self.encoder.open(media, key, augmented if self.training else None, self.level == "none")
 
     def will_recur(self, index: int, epoch: int) -> bool:
         """Whether the same pixels may come again, so that their features are worth caching."""
@@ -295,13 +296,14 @@ class Collator(Dataset):
         return micro_batch.encode(self.encoder, index, example, images, self.loss, self.generate)
 
     def fits(self, chunk: list[Encoded]) -> bool:
-        tokens, images = micro_batch.size(self.encoder, chunk)
+        tokens, images = micro_batch.size(self.level, chunk)
         within_memory = tokens <= self.args.pack_tokens and images <= self.args.pack_images
-        return len(chunk) <= self.batch_size and within_memory
+        go_together = micro_batch.go_together(self.level, chunk)
+        return len(chunk) <= self.batch_size and within_memory and go_together
 
     def collate(self, chunk: list[Encoded]) -> MicroBatch:
-        """Pack the sequences into one row, with each distinct image once: see packing.py."""
-        return micro_batch.assemble(self.encoder, chunk, self.loss, self.generate, self.needs_image)
+        """At the level `prefix` this is one row, with each distinct image once: see packing.py."""
+        return micro_batch.assemble(self.encoder, self.level, chunk, self.loss, self.generate, self.needs_image)
 
     def with_dummies(self, batches: list[MicroBatch], count: int) -> list[MicroBatch]:
         """Fill up to `count` with micro-batches that have zero loss."""

@@ -28,7 +28,7 @@ from tasks import Task
 from vlm_ddp import flags
 from vlm_ddp.dataset import Examples
 from vlm_ddp.inputs import MicroBatch
-from vlm_ddp.nets import ModelFiles, model_files
+from vlm_ddp.nets import ModelFiles, model_files, verify
 from vlm_ddp.parallel import Ranks, launch, sharding, stopping
 from vlm_ddp.scoring import Line, Scores, interrupting, results
 from vlm_ddp.util import console
@@ -147,6 +147,11 @@ def evaluate(local_rank: int, world_size: int, job: Evaluation) -> int:
     # Only Python objects are exchanged here, so gloo is enough, also on GPUs.
     dist.init_process_group("gloo", rank=ranks.rank, world_size=world_size, timeout=timeout)
     model = task.load_model(job.weights, ranks, training=False)
+    is_known = model.family.tested or "sharing" in job.weights.info
+    if args.sharing != "auto" or not is_known:
+        with verify.some_gradients(model):
+            sharing = task.check_sharing(model, examples, ranks)
+        model.use(sharing)
     task.speed_up(model, ranks, cache=bool(args.dataset))  # training may have cached its images
 
     labelled = bool(examples.index["answer_bytes"].all())

@@ -3,7 +3,7 @@
 The layers are those of `transformers`. What is ours is how a micro-batch goes through them:
 
     each distinct image -> vision tower -> projector -> features, shared by all its questions
-    token embeddings and features -> language model -> logits at the answer positions only
+    ids and features -> the model's own `forward` -> logits at the answer positions only
 """
 
 from argparse import Namespace
@@ -18,7 +18,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PretrainedConfig
 
 from vlm_ddp.inputs import MicroBatch
-from vlm_ddp.nets import Backbone, ModelFiles, adapters, attention, families, model_files, trainable
+from vlm_ddp.inputs.padding import Padded
+from vlm_ddp.nets import Backbone, ModelFiles, adapters, loading, model_files, trainable
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import UserError
 
@@ -36,25 +37,34 @@ class VLM(Backbone):
     def token_logprobs(self, batch: MicroBatch) -> Tensor:
         """[answer tokens]: the log-probability of each."""
         assert batch.inputs is not None
+        if self.level == "none":
+            logits = self.answer_logits(batch)
+            return -F.cross_entropy(logits, batch.inputs.targets, reduction="none")
         return self.logprobs(self.answer_states(batch), batch.inputs.targets)
+
+    def answer_logits(self, batch: MicroBatch) -> Tensor:
+        """[answer tokens, vocabulary], all at once."""
+        if isinstance(batch.inputs, Padded) and self.level == "none":
+            return self.plain_logits(batch, batch.inputs).float()
+        return self.logits(self.answer_states(batch)).float()
 
     def answer_states(self, batch: MicroBatch) -> Tensor:
         """[answer tokens, width]: the last hidden state at the token before each answer token."""
         assert batch.inputs is not None
         # Each image is encoded once. The gradients of all its questions add up in its features.
         features = self.encode_images(batch)
-        hidden = self.family.hidden_states(batch.inputs, features)
-        return hidden.flatten(0, 1).index_select(0, batch.inputs.answer_at)
+        hidden = self.hidden_states(batch, batch.inputs, features)
+        return hidden.index_select(0, batch.inputs.answer_at)
 
     def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Logits are [tokens, vocabulary], which for long answers is gigabytes. So they come in
         chunks, and each chunk is computed again in the backward pass instead of being kept."""
 
         def of_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
-            logits = self.net.lm_head(hidden).float()
+            logits = self.logits(hidden).float()
             return -F.cross_entropy(logits, targets, reduction="none")
 
-        rows = max(1, LOGITS_AT_ONCE // self.net.lm_head.out_features)
+        rows = max(1, LOGITS_AT_ONCE // self.net.get_output_embeddings().out_features)
         if len(targets) <= rows:
             return of_chunk(hidden, targets)
         chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
@@ -66,7 +76,7 @@ def load_for_training(
     args: Namespace,
     dtype: torch.dtype,
     device: torch.device,
-    family: type[families.Family] | None = None,
+    type_name: str | None = None,
     vocabulary: int = 0,
 ) -> VLM:
     """The model on the CPU, in the precision that it is stored in, until `place` moves it.
@@ -74,12 +84,11 @@ def load_for_training(
     `vocabulary` is the number of tokens, if some of them are new to the model.
     """
     config = files.config()
-    family = family or families.of(config)
     if args.dropout is not None:
         set_dropout(config, args.dropout)
-    options = {"config": config, "attn_implementation": attention.register(args.attention)}
+    options = {"config": config} | loading.attention_options(args.attention)
     if args.qlora:
-        options |= adapters.in_4_bits(family.parts, dtype, device)
+        options |= adapters.in_4_bits(config, dtype, device)
 
     is_adapter = files.base is not None
     if is_adapter and not args.use_lora:  # merge it, and train the whole model
@@ -87,7 +96,7 @@ def load_for_training(
         net = adapters.merge(net, files.folder)
     else:
         net = model_files.load(files.root, **options)
-    model = VLM(net, family, dtype)
+    model = VLM(net, dtype, type_name)
 
     if is_adapter and args.use_lora:  # train it further
         model.lora = adapters.load(net, files.folder, args.lora_dropout)
@@ -110,15 +119,14 @@ def choose_what_trains(model: VLM, args: Namespace, new_tokens: bool = False) ->
         )
         unfreeze += trainable.embedding_names(net)
     frozen, unfrozen = trainable.choose(net, model.parts, args.freeze, unfreeze)
-    unused = model.family.unused()  # DDP would wait for ever for their gradients
 
     if not args.use_lora:
         for name, parameter in net.named_parameters():
-            parameter.requires_grad_(name not in frozen and not name.startswith(unused))
+            parameter.requires_grad_(name not in frozen)
         return
 
-    in_full = trainable.modules_of(unfrozen, unused)
-    targets = trainable.lora_targets(net, model.parts, args.lora_targets, frozen, in_full, unused)
+    in_full = trainable.modules_of(unfrozen)
+    targets = trainable.lora_targets(net, model.parts, args.lora_targets, frozen, in_full)
     model.lora = peft.LoraConfig(
         r=args.lora_rank,
         lora_alpha=args.lora_alpha,

@@ -104,8 +104,20 @@ def train(local_rank: int, world_size: int, job: Job) -> int:
 
     torch.manual_seed(args.seed)  # the same on all ranks, so that they draw the same adapters
     model = task.load_model(job.weights, ranks, training=True)
-    ddp = parallelize(model, ranks, args)
+    if args.activation_checkpointing:
+        layers.checkpoint_activations(model)
+    if ranks.sharded:  # FSDP, tensor parallelism, or both
+        sharding.shard(model, model.sharding_plan(), ranks, args.parallel)
+    else:
+        model.place(ranks.device)
+    # Share as much between an image's questions as gives the gradients of plain `transformers`.
+    run.info["sharing"] = run.known_sharing() or task.check_sharing(model, job.train_set, ranks)
+    model.use(run.info["sharing"])
     task.speed_up(model, ranks)
+    if args.compile:
+        for layer in layers.find(model):
+            layer.compile(dynamic=True)
+    ddp = model if ranks.sharded else wrap_in_ddp(model, ranks, args)
 
     groups = optimizers.parameter_groups(model, args)  # by learning rate and weight decay
     optimizer: torch.optim.Optimizer
@@ -198,22 +210,14 @@ def train(local_rank: int, world_size: int, job: Job) -> int:
     return closing.finished(run, ranks, task, job.train_set, job.val_sets)
 
 
-def parallelize(model: VLM, ranks: Ranks, args: Namespace) -> nn.Module:
-    """Move the model to its device. Backward passes through the result average the gradients."""
-    if args.activation_checkpointing:
-        layers.checkpoint_activations(model)
-    if args.compile:
-        for layer in layers.find(model):
-            layer.compile(dynamic=True)
-    if ranks.sharded:  # FSDP, tensor parallelism, or both
-        return sharding.shard(model, model.sharding_plan(), ranks, args.parallel)
-
+def wrap_in_ddp(model: VLM, ranks: Ranks, args: Namespace) -> nn.Module:
+    """Backward passes through the result average the gradients over the ranks."""
     # DDP regroups its gradient buckets after the first step. Among three or more ranks that changes
     # the order of additions, so a resume would differ from an unbroken run in the last bit. Looking
     # for unused parameters turns the regrouping off.
     repeatable = args.deterministic or ranks.device.type == "cpu"
     return DDP(
-        model.place(ranks.device),
+        model,
         gradient_as_bucket_view=True,
         forward_sync_buffers=False,  # they never change, and ranks may run unequal micro-batches
         init_sync=False,  # every rank has loaded the same weights

@@ -16,7 +16,7 @@ from models import VLM
 from vlm_ddp import flags
 from vlm_ddp.dataset import Examples, Options, Splits, catalog, documents, ledger, sources, splits
 from vlm_ddp.inputs import MicroBatch, PromptEncoder, check, remembered
-from vlm_ddp.nets import ModelFiles, cpu, families, generation, loading, model_files
+from vlm_ddp.nets import ModelFiles, cpu, generation, loading, model_files, verify
 from vlm_ddp.parallel import Ranks
 from vlm_ddp.run import Run
 from vlm_ddp.scoring import Line, Scores, metrics, preview, results
@@ -31,7 +31,6 @@ class Task:
     try_out: tuple[str, ...] = ("--image", "PAGE.png", "--question", "What is the total?")
 
     collator_class = data.Collator
-    family: type[families.Family] | None = None  # by default the model's config decides
     has_prompts = True  # False if the examples are token ids already
     encoder: PromptEncoder  # from examples to token ids; set by `load_processor`
 
@@ -44,7 +43,12 @@ class Task:
 
     def loss(self, model: VLM, batch: MicroBatch) -> dict[str, Tensor]:
         """Sums by name. "loss" trains. All are logged, divided by `batch.count` over all ranks."""
-        return {"loss": -model.token_logprobs(batch).sum()}
+        sums = {"loss": -model.token_logprobs(batch).sum()}
+        if "balance" in batch.computed and model.training:  # of a mixture of experts
+            weight = model.net.config.get_text_config().router_aux_loss_coef
+            sums["balance"] = batch.computed["balance"] * batch.count
+            sums["loss"] = sums["loss"] + weight * sums["balance"]
+        return sums
 
     def predict(
         self, model: VLM, batch: MicroBatch, examples: Examples, ranks: Ranks
@@ -103,10 +107,11 @@ class Task:
 
     def load_model(self, files: ModelFiles, ranks: Ranks, training: bool) -> VLM:
         args, dtype, device = self.args, ranks.dtype, ranks.device
+        type_name = self.encoder.type_name if self.has_prompts else None
         if not training:
-            return loading.load_model(files, dtype, device, args.attention, self.family, VLM)
+            return loading.load_model(files, dtype, device, args.attention, type_name, VLM)
         vocabulary = self.facts.get("vocabulary", 0)
-        return models.load_for_training(files, args, dtype, device, self.family, vocabulary)
+        return models.load_for_training(files, args, dtype, device, type_name, vocabulary)
 
     # What people are shown.
 
@@ -141,11 +146,13 @@ class Task:
     ) -> data.Collator:
         args = self.args
         limit = args.max_new_tokens or self.facts.get("max_new_tokens", remembered.SHORTEST_LIMIT)
+        batch_size = args.batch_size if training else args.eval_batch_size
         return self.collator_class(
             examples,
             self.encoder if self.has_prompts else self.processor,
             args,
-            batch_size=args.batch_size if training else args.eval_batch_size,
+            batch_size=1 if model.one_at_a_time else batch_size,
+            level=model.level,
             training=training,
             loss=loss,
             generate=limit if generate else 0,
@@ -153,8 +160,19 @@ class Task:
             last_epoch=last_epoch,
         )
 
+    def check_sharing(self, model: VLM, examples: Examples, ranks: Ranks) -> dict[str, Any]:
+        """Find the highest level that gives the loss and gradients of plain `transformers`."""
+        if not self.has_prompts:
+            return {"level": "none", "unused": [], "one_at_a_time": False}
+
+        def loss(model: VLM, batch: MicroBatch) -> Tensor:
+            return -model.token_logprobs(batch).sum()
+
+        check = verify.Check(model, self.encoder, loss, ranks.autocast, ranks.any)
+        return check.choose(examples, self.args.sharing)
+
     def speed_up(self, model: VLM, ranks: Ranks, cache: bool = True) -> None:
-        """Once the model is on its device. None of this changes what it computes."""
+        """Once the model has its device and its level. None of this changes what it computes."""
         args = self.args
         if ranks.device.type == "cpu":
             cpu.speed_up(model, args.attention, split_layers=ranks.tensor_parallel > 1)

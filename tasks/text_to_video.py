@@ -23,9 +23,8 @@ from models import VLM
 from vlm_ddp import flags
 from vlm_ddp.dataset import Example, Examples, Options, Splits, sources, splits
 from vlm_ddp.inputs import Encoded, ImageInput, MicroBatch, check
-from vlm_ddp.nets import ModelFiles, families
+from vlm_ddp.nets import ModelFiles
 from vlm_ddp.nets.generation import Sampling
-from vlm_ddp.nets.trainable import Parts
 from vlm_ddp.parallel import Ranks
 from vlm_ddp.scoring import Line, Scores
 from vlm_ddp.tasklib import token_rows
@@ -65,14 +64,10 @@ def architecture(layers: int, width: int, heads: int, vocabulary: int, length: i
     )
 
 
-class LanguageModelAlone(families.Family):
-    parts = Parts(vision="", projector="", language="model")
-
-
 def hidden_states(model: VLM, ids: Tensor, cache: Cache | None = None) -> Tensor:
     """All rows are equally long, so there is nothing to pack."""
     language_model = model.part("language")
-    return language_model(ids, whole_rows=True, cache=cache, use_cache=cache is not None)[0]
+    return language_model(ids, cache=cache, use_cache=cache is not None)[0]
 
 
 def sample(
@@ -81,7 +76,7 @@ def sample(
     """[rows, count] tokens, all below `codes`."""
     cache, ids, drawn = DynamicCache(), text, []
     for place in range(count):
-        logits = model.net.lm_head(hidden_states(model, ids, cache)[:, -1])[:, :codes]
+        logits = model.logits(hidden_states(model, ids, cache)[:, -1])[:, :codes]
         ids = sampling.choose(logits, [(seed, place) for seed in seeds])[:, None]
         drawn.append(ids)
     return torch.cat(drawn, dim=1)
@@ -133,7 +128,6 @@ class Task(tasks.Task):
     remembered = ("layout", "layers", "width", "heads", "vocab_size")
     try_out = ("--prompt", "a red square moves left")
     collator_class = Collator
-    family = LanguageModelAlone
     has_prompts = False
 
     @staticmethod

@@ -90,7 +90,7 @@ class Collator(data.Collator):
         return micro_batch.encode(self.encoder, index, example, images, loss=False, generate=1)
 
     def collate(self, chunk: list[Encoded]) -> MicroBatch:
-        batch = micro_batch.assemble(self.encoder, chunk, False, 1, self.needs_image)
+        batch = micro_batch.assemble(self.encoder, self.level, chunk, False, 1, self.needs_image)
         if self.loss:
             answers = [self.examples.example(index).answers for index in batch.indices]
             labels = torch.tensor([values(labels, self.args.classes) for labels in answers])
@@ -160,8 +160,9 @@ class Task(tasks.Task):
     def outputs(self, model: VLM, batch: MicroBatch) -> Tensor:
         """[clips, aspects, classes], where a regression has one class."""
         row = batch.prompts
-        assert isinstance(row, packing.Packed)
-        hidden = model.family.hidden_states(row, model.encode_images(batch))[0].float()
+        if not isinstance(row, packing.Packed):
+            raise UserError(f"scores need --sharing prefix, and this model runs at {model.level}")
+        hidden = model.hidden_states(batch, row, model.encode_images(batch)).float()
         head = model.net.get_submodule(HEAD)
         # In float32, since bf16 has only 64 steps between the scores 2 and 3.
         with torch.autocast(hidden.device.type, enabled=False):

@@ -190,6 +190,12 @@ def add_shared(parser: Parser) -> None:
         help="what the model computes in",
     )
     add(
+        "--sharing",
+        choices=("auto", "prefix", "features", "none"),
+        default="auto",
+        help="what an image's questions share; auto is the most that is exact for the model",
+    )
+    add(
         "--attention",
         choices=("auto", "sdpa", "eager"),
         default="auto",

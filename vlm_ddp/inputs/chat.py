@@ -23,31 +23,50 @@ IMAGE_TOKENS = re.compile(
 )
 
 
-class Turn(NamedTuple):
-    """The template's text for one question and its answer. An int stands for the user's text."""
+Parts = list[str | int]  # the template's text, where an int stands for a text of the user's
 
-    prompt: list[str | int]
+
+class Turn(NamedTuple):
+    """The template's text for one question and its answer."""
+
+    prompt: Parts
     lead: str  # between the generation prompt and the answer, such as a space
-    end: str  # the end-of-turn token
+    end: str  # through the end-of-turn token
+
+
+class Outline(NamedTuple):
+    turns: list[Turn]
+    for_generation: Parts  # a template may write earlier turns differently there
 
 
 class ChatEncoder(PromptEncoder):
     """The model's own chat template.
 
-    An answer runs from the generation prompt to its turn's end.
+    An answer runs from the generation prompt to the end of its turn. Thinking is turned off where
+    the template has a switch for it, since the answers hold no reasoning.
     """
 
     def __init__(
         self, processor: ProcessorMixin, config: PretrainedConfig, settings: dict[str, Any]
     ) -> None:
         super().__init__(processor, config, settings)
-        if not processor.chat_template:
-            raise UserError(
-                f"{config.name_or_path} has no chat template; use its instruction-tuned version"
-            )
-        self.outlines: dict[tuple[bool, tuple[str, ...]], list[Turn]] = {}
-        (turn,) = self.outline(False, ("T",))
+        if not self.image_mark:
+            raise UserError(f"the processor of this {config.model_type} model has no image token")
+        self.video_mark = str(getattr(processor, "video_token", None) or "<video>")
+        self.marks = re.compile(f"{re.escape(self.image_mark)}|{re.escape(self.video_mark)}")
+        template = str(processor.chat_template)
+        self.options = {"enable_thinking": False} if "enable_thinking" in template else {}
+        self.thinks = "</think>" in template
+        spaced = {"role": "user", "content": [{"type": "text", "text": "\t\0\t"}]}
+        self.trims = "\t\0\t" not in self.render([spaced])  # the white space around each text
+        self.outlines: dict[tuple[bool, tuple[str, ...]], Outline] = {}
+        (turn,) = self.outline(False, ("T",)).turns
+        self.lead = turn.lead.strip()
         self.stop = {int(self.tokenize([Piece(turn.end)])[0][-1]), self.tokenizer.eos_token_id}
+
+    def decode(self, ids: list[int]) -> str:
+        """A template that always opens a thought has it closed first, which is no answer yet."""
+        return super().decode(ids).removeprefix(self.lead).strip()
 
     @cached_property
     def control(self) -> set[int]:
@@ -58,57 +77,62 @@ class ChatEncoder(PromptEncoder):
         with suppress(BadRow):  # not every template takes a system turn
             frame += self.render([{"role": "system", "content": [text]}, user, reply])
         used = {*self.tokenizer(frame)["input_ids"], *self.largest_image.tokens}
-        control = set(super().control)
+        control = super().control | self.stop
         for number, token in self.tokenizer.added_tokens_decoder.items():
             if (token.special and number in used) or IMAGE_TOKENS.fullmatch(token.content):
                 control.add(number)
         return control
 
+    def run_processor(self, text: str, sources: list[Any], **options: Any) -> Any:
+        images = [source for source in sources if not isinstance(source, Frames)]
+        clips = [source for source in sources if isinstance(source, Frames)]
+        if images:
+            options["images"] = [images]
+        if clips:
+            options["videos"] = [np.array(frames.images) for frames in clips]
+            options["video_metadata"] = [metadata_of(frames) for frames in clips]
+            options["do_sample_frames"] = False
+        options.setdefault("add_special_tokens", False)
+        return self.processor(text=[text], return_tensors="pt", **options)
+
     def process(self, image: Image.Image, key: str = "") -> ImageInput:
         # One image at a time: a batch would pad every image to the most tiles.
-        inputs = self.processor(
-            text=[self.processor.image_token],
-            images=[[image]],
-            add_special_tokens=False,
-            return_tensors="pt",
-        )
-        grid = inputs["image_grid_thw"][0].tolist() if "image_grid_thw" in inputs else []
-        pixels = inputs["pixel_values"]  # for Qwen2-VL [patches, values]
-        if pixels.ndim == 5:
-            pixels = pixels[0]  # [tiles, 3, side, side]
-        return ImageInput(key, inputs["input_ids"][0].tolist(), grid, pixels)
+        return self.image_input(key, self.run_processor(self.image_mark, [image]), image)
 
     def process_clip(self, frames: Frames, key: str = "") -> ImageInput:
         if not hasattr(self.processor, "video_processor"):
             return super().process_clip(frames, key)
-        ticks = [round(1000 * second) for second in frames.seconds]
-        metadata = VideoMetadata(
-            len(ticks), fps=1000, duration=frames.duration, frames_indices=ticks
-        )
-        inputs = self.processor(
-            text=[self.processor.video_token],
-            videos=[np.array(frames.images)],
-            video_metadata=[metadata],
-            do_sample_frames=False,
-            add_special_tokens=False,
-            return_tensors="pt",
-        )
-        ids = inputs["input_ids"][0]
-        if "video_grid_thw" not in inputs:
-            return ImageInput(key, ids.tolist(), [], inputs["pixel_values"][0])
-        # Qwen2-VL's video token only holds a place too, so a clip is an image with a depth.
-        grid = inputs["video_grid_thw"][0].tolist()
-        return ImageInput(key, [self.image_token] * len(ids), grid, inputs["pixel_values_videos"])
+        return self.image_input(key, self.run_processor(self.video_mark, [frames]), frames)
+
+    def process_together(self, images: list[ImageInput]) -> Any:
+        sources = [image.source for image in images]
+        marks = [self.video_mark if isinstance(s, Frames) else self.image_mark for s in sources]
+        return self.run_processor(" ".join(marks), sources)
+
+    def processor_ids(self, example: Example, images: list[ImageInput]) -> list[int]:
+        kinds = ["video" if isinstance(media, Clip) else "image" for media in example.images]
+        question = "".join(piece.text for piece in self.ask(example.question))
+        content = [*({"type": kind} for kind in kinds), {"type": "text", "text": question}]
+        text = self.render([{"role": "user", "content": content}], add_generation_prompt=True)
+        has_bos = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
+        sources = [image.source for image in images]
+        inputs = self.run_processor(text, sources, add_special_tokens=self.adds_bos and not has_bos)
+        return list(inputs["input_ids"][0].tolist())
+
+    @cached_property
+    def adds_bos(self) -> bool:
+        return bool(self.tokenizer("")["input_ids"][:1] == [self.tokenizer.bos_token_id])
 
     def render(self, messages: list[dict[str, Any]], **options: bool) -> str:
         try:
-            text = self.processor.apply_chat_template(messages, tokenize=False, **options)
+            text = self.processor.apply_chat_template(
+                messages, tokenize=False, **self.options, **options
+            )
         except jinja2.TemplateError as error:
             raise BadRow(f"the model's chat template refuses this conversation: {error}") from None
-        video_token = getattr(self.processor, "video_token", "<video>")
-        return text.replace(video_token, self.processor.image_token)
+        return str(text)
 
-    def outline(self, has_system: bool, shapes: tuple[str, ...]) -> list[Turn]:
+    def outline(self, has_system: bool, shapes: tuple[str, ...]) -> Outline:
         """The template's text around numbered slots. "IVT" is a turn of image, video and text.
 
         Users' text never passes through the template, so it can't be mistaken for it.
@@ -117,7 +141,7 @@ class ChatEncoder(PromptEncoder):
             self.outlines[has_system, shapes] = self.make_outline(has_system, shapes)
         return self.outlines[has_system, shapes]
 
-    def make_outline(self, has_system: bool, shapes: tuple[str, ...]) -> list[Turn]:
+    def make_outline(self, has_system: bool, shapes: tuple[str, ...]) -> Outline:
         slot_numbers = itertools.count()
 
         def message(role: str, shape: str) -> dict[str, Any]:
@@ -130,46 +154,49 @@ class ChatEncoder(PromptEncoder):
             return {"role": role, "content": parts}
 
         messages = [message("system", "T")] if has_system else []
-        prompts = []
+        prompts, answer_slots = [], []
         for shape in shapes:
             messages.append(message("user", shape))
-            prompts.append(self.render(messages, add_generation_prompt=True))
+            prompts.append(self.with_bos(self.render(messages, add_generation_prompt=True)))
             messages.append(message("assistant", "T"))
-        whole = self.render(messages)
-        if whole.count("\0") != 2 * next(slot_numbers) or not all(map(whole.startswith, prompts)):
+            answer_slots.append(messages[-1]["content"][0]["text"])
+        whole = self.with_bos(self.render(messages))
+        if whole.count("\0") != 2 * next(slot_numbers):
             raise BadRow("the model's chat template drops or rewrites a part of this conversation")
         written = ("T" if has_system else "") + "".join(shape + "T" for shape in shapes)
         self.check_order(whole, written.replace("V", "I"))
 
         turns, done = [], 0
-        for prompt in prompts:
-            parts = whole[done : len(prompt)].split("\0")
-            lead, _, rest = whole[len(prompt) :].split("\0", 2)
-            end = self.special_at_start(rest)
-            with_slots = [int(part) if n % 2 else part for n, part in enumerate(parts)]
+        for prompt, slot in zip(prompts, answer_slots, strict=True):
+            answer_start = whole.index(slot, done)
+            # A thinking template writes an earlier turn without the thought that its prompt opens.
+            prompt_end = len(prompt) if whole.startswith(prompt) else answer_start
+            rest = whole[answer_start + len(slot) :]
+            end = self.end_of_turn(rest)
+            lead = whole[prompt_end:answer_start]
             # LLaVA's template has no end-of-turn token. Without one, a model never learns to stop.
-            turns.append(Turn(with_slots, lead, end or self.tokenizer.eos_token))
+            turns.append(Turn(as_parts(whole[done:prompt_end]), lead, end or self.tokenizer.eos_token))
             done = len(whole) - len(rest) + len(end)
+        return Outline(turns, as_parts(prompts[-1]))
+
+    def with_bos(self, text: str) -> str:
         bos = self.tokenizer.bos_token
-        adds_bos = bos and self.tokenizer("")["input_ids"][:1] == [self.tokenizer.bos_token_id]
-        if adds_bos and not whole.startswith(bos):
-            turns[0].prompt.insert(0, bos)
-        return turns
+        return bos + text if self.adds_bos and not text.startswith(bos) else text
 
     def check_order(self, whole: str, written: str) -> None:
-        parts = re.findall(rf"\0\d+\0|{re.escape(self.processor.image_token)}", whole)
+        parts = re.findall(rf"\0\d+\0|{self.marks.pattern}", whole)
         if "".join("T" if part.startswith("\0") else "I" for part in parts) != written:
             raise BadRow(
                 "the model's chat template moves this conversation's images; put them first in "
                 "their turn"
             )
 
-    def special_at_start(self, text: str) -> str:
+    def end_of_turn(self, rest: str) -> str:
+        """The special token that follows an answer, with any spaces before it. Empty if none does."""
         tokens = self.tokenizer.added_tokens_decoder.values()
-        found = [
-            token.content for token in tokens if token.special and text.startswith(token.content)
-        ]
-        return max(found, key=len, default="")
+        words = rest.lstrip(" ")
+        found = [t.content for t in tokens if t.special and words.startswith(t.content)]
+        return rest[: len(rest) - len(words)] + max(found, key=len) if found else ""
 
     def slots(self, example: Example) -> tuple[list[list[Piece]], tuple[str, ...]]:
         """The text for each slot of the outline, and the shape of each of the user's turns."""
@@ -187,10 +214,16 @@ class ChatEncoder(PromptEncoder):
                         shape += "T"
                         slots.append([piece._replace(text=part)])
             shapes.append(shape)
-            slots.append([Piece(answer, ANSWER, True)])
+            slots.append([Piece(answer, PROMPT, True)])
+        if self.trims:
+            for pieces in slots:
+                pieces[0] = pieces[0]._replace(text=pieces[0].text.lstrip())
+                pieces[-1] = pieces[-1]._replace(text=pieces[-1].text.rstrip())
         return slots, tuple(shapes)
 
     def check_shape(self, example: Example) -> None:
+        if self.thinks and any("</think>" in answer for _, answer in example.turns):
+            raise BadRow("an answer holds a thought, which the model's chat template would rewrite")
         self.outline(bool(example.system), self.slots(example)[1])
 
     def tokens(
@@ -198,28 +231,33 @@ class ChatEncoder(PromptEncoder):
     ) -> tuple[np.ndarray, np.ndarray]:
         """(ids, kinds) of the whole conversation, with its last answer only if `answered`."""
         slots, shapes = self.slots(example)
-        mark = self.processor.image_token
-        with_their_words = (before + mark + after for before, _, after in map(self.split, images))
-        pieces: list[Piece] = []
-        for number, turn in enumerate(self.outline(bool(example.system), shapes)):
-            for part in turn.prompt:
+        outline, remaining = self.outline(bool(example.system), shapes), iter(images)
+
+        def filled(parts: Parts) -> list[Piece]:
+            pieces = []
+            for part in parts:
                 if isinstance(part, int):
                     pieces += slots[part]
-                else:
-                    text = re.sub(re.escape(mark), lambda _: next(with_their_words), part)
-                    pieces.append(Piece(text))
-            if not answered and number == len(example.turns) - 1:
-                break
-            trains = answered and number not in example.untrained
-            frame, words = (ANSWER, ANSWER) if trains else (FIXED, PROMPT)
+                    continue
+                first, *after_images = self.marks.split(part)
+                pieces.append(Piece(first))
+                for text in after_images:
+                    pieces += [*self.pieces_for(next(remaining)), Piece(text)]
+            return pieces
+
+        if not answered:
+            return self.with_images(*self.tokenize(filled(outline.for_generation)), images)
+        pieces = []
+        for number, turn in enumerate(outline.turns):
+            frame, words = (FIXED, PROMPT) if number in example.untrained else (ANSWER, ANSWER)
             answer = Piece(example.turns[number][1], words, True)
-            pieces += [Piece(turn.lead, frame), answer, Piece(turn.end, frame)]
+            pieces += [*filled(turn.prompt), Piece(turn.lead, frame), answer, Piece(turn.end, frame)]
         return self.with_images(*self.tokenize(pieces), images)
 
     def encode(self, example: Example, images: list[ImageInput]) -> list[Tokens]:
         """One sequence, which ends after the last answer that fits."""
         ids, kinds = self.tokens(example, images, answered=True)
-        whole = Tokens(ids, kinds == ANSWER, images)
+        whole = Tokens(ids, kinds, images)
         if len(ids) <= self.max_length:
             return [whole]
         if self.cuts_questions:
@@ -229,19 +267,18 @@ class ChatEncoder(PromptEncoder):
             self.refuse_too_long(kinds[: whole.answer_ends[0]], images)
             return []
         end = fitting[-1]
-        image_tokens = np.cumsum([image.tokens.count(self.image_token) for image in images])
-        kept = np.count_nonzero(image_tokens <= np.count_nonzero(ids[:end] == self.image_token))
-        return [Tokens(ids[:end], whole.trains[:end], images[:kept], cut=len(ids) - end)]
+        kept = np.count_nonzero(whole.image_starts() < end)
+        return [Tokens(ids[:end], kinds[:end], images[:kept], cut=len(ids) - end)]
 
     def encode_prompt(self, example: Example, images: list[ImageInput], room: int) -> Tokens:
         ids, kinds = self.tokens(example, images, answered=False)
         excess = max(len(ids) - self.max_length, len(ids) + room - self.model_limit)
         if excess > 0 and len(example.turns) > 1:  # `prompt` drops a turn instead
-            return Tokens(ids, kinds == ANSWER, images, cut=excess)
+            return Tokens(ids, kinds, images, cut=excess)
         return self.shortened(ids, kinds, images, room)
 
     def may_not_fit(self, index: np.ndarray, clips: bool) -> np.ndarray:
-        (turn,) = self.outline(False, ("IT",))
+        (turn,) = self.outline(False, ("IT",)).turns
         frame = "".join(map(str, turn.prompt)) + turn.lead + turn.end
         per_turn = len(self.template) + 2 * len(frame)
         most = (
@@ -249,7 +286,11 @@ class ChatEncoder(PromptEncoder):
         )
         return most + index["prompt_bytes"] + index["answer_bytes"] > self.max_length
 
-    @property
-    def max_images(self) -> int:
-        for_text = 256
-        return max(1, (self.max_length - for_text) // len(self.largest_image.tokens))
+
+def as_parts(text: str) -> Parts:
+    return [int(part) if n % 2 else part for n, part in enumerate(text.split("\0"))]
+
+
+def metadata_of(frames: Frames) -> VideoMetadata:
+    ticks = [round(1000 * second) for second in frames.seconds]
+    return VideoMetadata(len(ticks), fps=1000, duration=frames.duration, frames_indices=ticks)

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 
-from vlm_ddp.dataset import Examples, Media
+from vlm_ddp.dataset import Example, Examples, Media
+from vlm_ddp.dataset.example import IMAGE
 from vlm_ddp.dataset.index import Source
 from vlm_ddp.dataset.ledger import Ledger
 from vlm_ddp.dataset.rows import formats
@@ -26,6 +28,7 @@ def check(
     for sentence in dict.fromkeys(line for source in sources for line in how_it_was_read(source)):
         log.info(sentence)
 
+    check_prompt_format(sets[0], encoder, announce=labelled)
     found = [(source, fault) for source in sources for fault in source.faults]
     for examples in sets:
         faults = bad_images(examples) | bad_shapes(examples, encoder)
@@ -34,6 +37,28 @@ def check(
             found.append((examples.source(index), f"{examples.where(index)}: {cause}"))
     report([fault for source, fault in found if not source.lenient], skip)
     report([fault for source, fault in found if source.lenient], skip=True)  # can't be repaired
+
+
+def check_prompt_format(examples: Examples, encoder: PromptEncoder, announce: bool) -> None:
+    """We process each image once, apart from its questions. That must give the processor's ids."""
+    counts = np.minimum(examples.index["images"], 2)
+    for count in (1, 2):
+        for index in np.flatnonzero(counts == count)[:1].tolist():
+            with suppress(BadRow):  # the other checks name it
+                media = examples.example(index).images[:2]
+                example = Example(media, ((IMAGE * len(media) + "Why?", ""),), ())
+                images = [encoder.open(one, keep_source=True) for one in media]
+                ours = encoder.prompt(example, images)
+                if not ours.cut and encoder.processor_ids(example, images) not in (None, ours.ids.tolist()):
+                    raise UserError(
+                        f"the processor of this {encoder.config.model_type} model writes an image's "
+                        "tokens in a way that depends on the text around it, which is not supported"
+                    )
+                if count == 1 and announce:
+                    log.info(
+                        f"The first image takes {len(images[0].tokens):,} tokens. Memory and time "
+                        "grow with that, and --image-size sets it."
+                    )
 
 
 def report(faults: list[str], skip: bool) -> None:

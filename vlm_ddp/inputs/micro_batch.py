@@ -16,9 +16,14 @@ import torch
 from torch import Tensor
 
 from vlm_ddp.dataset import Example
-from vlm_ddp.inputs import packing
-from vlm_ddp.inputs.packing import Packed, Padded
-from vlm_ddp.inputs.prompts import ImageInput, PromptEncoder, Tokens
+from vlm_ddp.dataset.example import IMAGE
+from vlm_ddp.dataset.media.images import Picture
+from vlm_ddp.inputs import packing, padding
+from vlm_ddp.inputs.packing import Packed
+from vlm_ddp.inputs.padding import Padded
+from vlm_ddp.inputs.prompts import FIXED, ImageInput, PromptEncoder, Tokens
+
+BLANK = Example((Picture(),), ((IMAGE + "Why?", ""),), ())
 
 
 @dataclass
@@ -36,7 +41,7 @@ class MicroBatch:
     stats: Counter[str] = field(default_factory=Counter)  # for the log
     error: str = ""  # names a bad row that may not be skipped
     # In validation, what the loss has computed and the predictions can use again.
-    computed: dict[str, Tensor] = field(default_factory=dict)
+    computed: dict[str, Any] = field(default_factory=dict)
 
     def to(self, device: torch.device) -> "MicroBatch":
         """The pixels stay behind. They only move if the feature cache doesn't have them."""
@@ -76,6 +81,8 @@ def with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """A copy of a dataclass or a list, with each tensor in it changed."""
     if isinstance(value, Tensor):
         return change(value)
+    if type(value) is dict:
+        return {name: with_tensors(item, change) for name, item in value.items()}
     if isinstance(value, list) and value and dataclasses.is_dataclass(value[0]):
         return [with_tensors(item, change) for item in value]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -116,7 +123,16 @@ def encode(
     return encoded
 
 
-def size(encoder: PromptEncoder, chunk: list[Encoded]) -> tuple[int, int]:
+def go_together(level: str, chunk: list[Encoded]) -> bool:
+    """At `none` the processor's tensors are stacked, which their shapes must allow."""
+    if level != "none":
+        return True
+    sequences = [s for encoded in chunk for s in (*encoded.sequences, encoded.prompt) if s]
+    layouts = [padding.layout(sequence.images) for sequence in sequences]
+    return all(layout == layouts[0] for layout in layouts)
+
+
+def size(level: str, chunk: list[Encoded]) -> tuple[int, int]:
     """(tokens, distinct images) of the micro-batch that these examples would make."""
     sequences = []
     for encoded in chunk:
@@ -126,7 +142,7 @@ def size(encoder: PromptEncoder, chunk: list[Encoded]) -> tuple[int, int]:
             sequences.append(encoded.prompt)
     images = packing.distinct_images(sequences)
     tokens = sum(len(sequence.ids) for sequence in sequences)
-    if not encoder.config.is_encoder_decoder:  # an image's tokens stand once in the row
+    if level == "prefix":  # an image's tokens stand once in the row
         tokens -= sum(len(image.tokens) for sequence in sequences for image in sequence.images)
         tokens += sum(len(image.tokens) for image in images)
     return tokens, len(images)
@@ -134,6 +150,7 @@ def size(encoder: PromptEncoder, chunk: list[Encoded]) -> tuple[int, int]:
 
 def assemble(
     encoder: PromptEncoder,
+    level: str,
     chunk: list[Encoded],
     loss: bool,
     generate: int,
@@ -144,21 +161,36 @@ def assemble(
     prompts = [encoded.prompt for encoded in chunk if encoded.prompt]
     batch = MicroBatch([encoded.index for encoded in chunk])
     batch.images = packing.distinct_images(sequences + prompts)
-    if needs_image and not batch.images:
+    # A model that needs an image gets one, in a sequence without an answer.
+    wants_image = (needs_image or not encoder.takes_text_alone) and not batch.images
+    filler = [Tokens(np.full(2, encoder.pad_token), np.full(2, FIXED), images=[])]
+    if wants_image and (level == "none" or not chunk):
+        filler = [encoder.prompt(BLANK, [encoder.blank_image])]
+    if wants_image:
         batch.images = [encoder.blank_image]
 
-    filler = [Tokens(np.zeros(2, np.int64), trains=np.zeros(2, bool), images=[])]
+    def arranged(sequences: list[Tokens], for_generation: bool) -> Packed | Padded:
+        if level == "prefix":
+            return packing.pack(sequences, batch.images, keep_last=encoder.balances_experts)
+        padded = padding.pad(sequences, batch.images, encoder, for_generation)
+        if level == "none":
+            padded.media = padding.media_tensors(sequences, encoder)
+        return padded
+
     if generate:
-        batch.prompts = packing.arrange(prompts or filler, batch.images, encoder.config)
+        batch.prompts = arranged(prompts or filler, for_generation=True)
         batch.room = [min(generate, encoder.room_after(prompt)) for prompt in prompts]
     if loss:
-        batch.inputs = packing.arrange(sequences or filler, batch.images, encoder.config)
+        with_filler = not sequences or (wants_image and level == "none")
+        batch.inputs = arranged(sequences + filler if with_filler else sequences, False)
         batch.count = len(batch.inputs.targets)
+    if level == "none":  # `media` has them now
+        batch.images = []
 
     batch.stats["examples"] = len(chunk)
     # As if each question ran alone, so that rates compare with those of other trainers.
     batch.stats["tokens"] = sum(len(sequence.ids) for sequence in sequences or prompts)
-    arranged = batch.inputs or batch.prompts
-    if arranged and chunk:
-        batch.stats["real positions"], batch.stats["positions"] = arranged.positions_used()
+    tensors = batch.inputs or batch.prompts
+    if tensors and chunk:
+        batch.stats["real positions"], batch.stats["positions"] = tensors.positions_used()
     return batch

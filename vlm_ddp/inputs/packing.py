@@ -4,35 +4,47 @@ The sequences about one image form a tree: their common beginning stands once, a
 as a branch.
 
     tokens     [ image image ][ q1 a1 ][ q2 a2 a2 ] [ image image ][ q3 a3 ]
-    positions     0     1       2  3     2  3  4       0     1       2  3
+    depths        0     1       2  3     2  3  4       0     1       2  3
     ends          7     7       4  4     7  7  7      11    11      11 11
 
 A token is visible from itself up to its `end`, the first token that doesn't descend from it.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from transformers import PretrainedConfig
 
 from vlm_ddp.inputs.prompts import ImageInput, Tokens
 
 BLOCK = 256  # short trees share an attention call up to this many tokens
 
 
+class Segment(NamedTuple):
+    """A stretch of the row without a fork in it."""
+
+    start: int
+    end: int
+    parent: int  # the segment that it continues, or -1
+
+
 @dataclass
 class Packed:
-    """What a decoder-only model takes."""
+    """One row, for the `prefix` level."""
 
-    ids: Tensor  # [tokens]; -1 - n stands for row n of the batch's image features
-    positions: Tensor  # [tokens], or [3, tokens] for Qwen2-VL
+    ids: Tensor  # [tokens]
+    types: Tensor  # [tokens], as the processor marks image tokens
+    depths: Tensor  # [tokens], the place that each would have in a sequence of its own
     ends: Tensor  # [tokens]
     blocks: list[int]  # lengths of the stretches that attention is computed within
+    segments: list[Segment]
+    image_order: list[int]  # the batch's images, as they occur in the row
+    sequences: tuple[Tokens, ...]
+    paths: tuple[np.ndarray, ...]  # for each sequence, the places of its tokens in the row
     lasts: Tensor  # [sequences], the last token of each
     answer_at: Tensor  # [answer tokens], the token that predicts each of...
     targets: Tensor  # [answer tokens]
@@ -42,102 +54,82 @@ class Packed:
         return len(self.ids), len(self.ids)
 
 
-@dataclass
-class Padded:
-    """What an encoder-decoder takes. Its encoder reads both ways, so nothing can be shared."""
-
-    ids: Tensor  # [sequences, tokens], with image features numbered as in `Packed`
-    real: Tensor  # [sequences, tokens], false at padding
-    labels: Tensor  # [sequences, longest answer]
-    answer_at: Tensor  # [answer tokens], in the flattened labels
-    targets: Tensor  # [answer tokens]
-
-    def positions_used(self) -> tuple[int, int]:
-        return int(self.real.sum()) + len(self.targets), self.ids.numel() + self.labels.numel()
-
-
-def arrange(
-    sequences: Sequence[Tokens], images: list[ImageInput], config: PretrainedConfig
-) -> Packed | Padded:
-    """`images` are those of the whole batch, in the order of their features."""
-    if config.is_encoder_decoder:
-        return pad(sequences, images, config.image_token_id, config.text_config.pad_token_id)
-    merge = getattr(config.vision_config, "spatial_merge_size", None)
-    return pack(sequences, images, config.image_token_id, merge)
-
-
 def distinct_images(sequences: Sequence[Tokens]) -> list[ImageInput]:
     return list({image.key: image for sequence in sequences for image in sequence.images}.values())
 
 
-def number_features(
-    sequences: Sequence[Tokens], images: list[ImageInput], image_token: int
-) -> list[np.ndarray]:
-    """Each sequence's ids, with every image token replaced by -1 - the row of its feature."""
-    rows, start = {}, 0
-    for image in images:
-        count = image.tokens.count(image_token)
-        rows[image.key] = np.arange(start, start + count)
-        start += count
-    numbered = []
-    for sequence in sequences:
-        ids = sequence.ids.copy()
-        if sequence.images:
-            its_rows = np.concatenate([rows[image.key] for image in sequence.images])
-            ids[ids == image_token] = -1 - its_rows
-        numbered.append(ids)
-    return numbered
+def with_image_names(sequence: Tokens, images: list[ImageInput]) -> np.ndarray:
+    """The ids, but an image's first token is -1 - its number. Two images' tokens may be the same."""
+    numbers = {image.key: number for number, image in enumerate(images)}
+    ids = sequence.ids.copy()
+    ids[sequence.image_starts()] = [-1 - numbers[image.key] for image in sequence.images]
+    return ids
 
 
-def pack(
-    sequences: Sequence[Tokens],
-    images: list[ImageInput],
-    image_token: int,
-    merge: int | None = None,  # for 3D positions: the side of the square of patches in one token
-) -> Packed:
-    inputs = number_features(sequences, images, image_token)
+def pack(sequences: Sequence[Tokens], images: list[ImageInput], keep_last: bool = False) -> Packed:
+    """An answer's last token predicts nothing, so it is only a target, unless `keep_last`."""
+    inputs = [with_image_names(sequence, images) for sequence in sequences]
     trees: dict[str | int, list[int]] = {}
     for n, sequence in enumerate(sequences):
-        if sequence.trains[-1]:  # an answer's last token predicts nothing, so it is only a target
+        if sequence.trains[-1] and not keep_last:
             inputs[n] = inputs[n][:-1]
         root = sequence.images[0].key if sequence.images else n
         trees.setdefault(root, []).append(n)
 
-    ids, positions, blocks = [], [], [0]
-    paths: dict[int, np.ndarray] = {}  # for each sequence, the places of its tokens in the row
-    ends = np.zeros(sum(map(len, inputs)), np.int64)
-    length = 0
+    paths = [np.zeros(0, np.int64)] * len(sequences)
+    blocks, length = [0], 0
     for members in trees.values():
         tree_start = length
         previous = path = np.zeros(0, np.int64)
         for n in sorted(members, key=lambda n: inputs[n].tolist()):  # neighbours share the most
             shared = common_length(previous, inputs[n])
-            branch = inputs[n][shared:]
-            path = np.concatenate([path[:shared], length + np.arange(len(branch))])
+            branch = length + np.arange(len(inputs[n]) - shared)
+            path = paths[n] = np.concatenate([path[:shared], branch])
             length += len(branch)
-            ends[path] = length
-            ids.append(branch)
-            positions.append(position_ids(inputs[n], sequences[n].images, merge)[..., shared:])
-            paths[n] = path
             previous = inputs[n]
         if blocks[-1] and blocks[-1] + length - tree_start > BLOCK:
             blocks.append(0)
         blocks[-1] += length - tree_start
 
+    ids, named, types, depths, ends, parents = np.zeros((6, length), np.int64)
+    for sequence, with_names, path in zip(sequences, inputs, paths, strict=True):
+        ids[path] = sequence.ids[: len(path)]
+        named[path] = with_names
+        types[path] = sequence.types[: len(path)]
+        depths[path] = np.arange(len(path))
+        ends[path] = np.maximum(ends[path], path[-1] + 1)
+        parents[path] = np.append(-1, path[:-1])
+    lasts = np.array([path[-1] for path in paths])
     answers = [np.flatnonzero(sequence.trains) for sequence in sequences]
     return Packed(
-        ids=joined(ids),
-        positions=joined(positions),
-        ends=torch.from_numpy(ends[:length]),
+        ids=torch.tensor(ids),
+        types=torch.tensor(types),
+        depths=torch.tensor(depths),
+        ends=torch.tensor(ends),
         blocks=blocks,
-        lasts=torch.tensor([paths[n][-1] for n in range(len(sequences))]),
+        segments=segments_of(parents, lasts),
+        image_order=(-1 - named[named < 0]).tolist(),
+        sequences=tuple(sequences),
+        paths=tuple(paths),
+        lasts=torch.tensor(lasts),
         answer_at=joined([paths[n][places - 1] for n, places in enumerate(answers)]),
         targets=joined([sequences[n].ids[places] for n, places in enumerate(answers)]),
     )
 
 
+def segments_of(parents: np.ndarray, lasts: np.ndarray) -> list[Segment]:
+    """The row is cut where a branch starts, where one leaves, and where a sequence ends."""
+    branches = np.flatnonzero((parents != np.arange(len(parents)) - 1) | (parents < 0))
+    cuts = np.unique(np.concatenate([branches, parents[branches] + 1, lasts + 1])).tolist()
+    ending_at = {end: number for number, end in enumerate(cuts[1:])}
+    return [
+        Segment(start, end, ending_at.get(parents[start] + 1, -1))
+        for start, end in itertools.pairwise(cuts)
+    ]
+
+
 def joined(arrays: list[np.ndarray]) -> Tensor:
-    return torch.from_numpy(np.concatenate(arrays, axis=-1))
+    return torch.from_numpy(np.concatenate(arrays))
 
 
 def common_length(a: np.ndarray, b: np.ndarray) -> int:
@@ -146,53 +138,7 @@ def common_length(a: np.ndarray, b: np.ndarray) -> int:
     return int(differences[0]) if len(differences) else shorter
 
 
-def position_ids(ids: np.ndarray, images: list[ImageInput], merge: int | None) -> np.ndarray:
-    """0, 1, 2 and so on. Qwen2-VL has three axes: image tokens count along each of them, and text
-    goes on after the largest."""
-    if merge is None:
-        return np.arange(len(ids))
-    parts, done, position = [], 0, 0
-    for image in images:
-        text = int((ids[done:] < 0).argmax())
-        depth, height, width = image.grid
-        grid = np.indices((depth, height // merge, width // merge)).reshape(3, -1)
-        parts += [np.tile(np.arange(text), (3, 1)) + position, grid + position + text]
-        done += text + grid.shape[1]
-        position += text + int(grid.max()) + 1
-    parts.append(np.tile(np.arange(len(ids) - done), (3, 1)) + position)
-    return np.concatenate(parts, axis=1)
-
-
 def sees(viewers: Tensor, ends: Tensor) -> Tensor:
-    """[viewers, tokens]: true where the token at the place `viewer` may attend to the token."""
+    """[viewers, tokens]: true where the token is the one at `viewer`, or comes before it."""
     tokens = torch.arange(len(ends), device=ends.device)
     return (tokens <= viewers[:, None]) & (viewers[:, None] < ends)
-
-
-def block_masks(row: Packed) -> list[Tensor]:
-    masks, start = [], 0
-    for ends in row.ends.split(row.blocks):
-        masks.append(sees(torch.arange(len(ends), device=ends.device), ends - start))
-        start += len(ends)
-    return masks
-
-
-def pad(
-    sequences: Sequence[Tokens], images: list[ImageInput], image_token: int, pad_token: int
-) -> Padded:
-    prompts, answers = [], []
-    for ids, sequence in zip(
-        number_features(sequences, images, image_token), sequences, strict=True
-    ):
-        prompts.append(torch.from_numpy(ids[~sequence.trains]))
-        answers.append(torch.from_numpy(ids[sequence.trains]))
-    width = max(1, *map(len, answers))
-    labels = torch.stack([F.pad(answer, (0, width - len(answer)), value=-1) for answer in answers])
-    is_real = [torch.ones(len(prompt), dtype=torch.bool) for prompt in prompts]
-    return Padded(
-        ids=pad_sequence(prompts, batch_first=True, padding_value=pad_token),
-        real=pad_sequence(is_real, batch_first=True),
-        labels=labels.where(labels >= 0, pad_token),
-        answer_at=(labels.flatten() >= 0).nonzero()[:, 0],
-        targets=torch.cat(answers),
-    )

@@ -4,13 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
+from torch import Tensor
 from transformers import PretrainedConfig, ProcessorMixin
 
 from vlm_ddp.dataset.example import IMAGE, Example, Media
@@ -20,8 +21,11 @@ from vlm_ddp.util.errors import BadRow, UserError
 
 # What a token is. Answers train. Only to generate may the user's prompt text be shortened.
 FIXED, PROMPT, ANSWER = 0, 1, 2
+MEDIA = 3  # stands for an image or a clip. The processor's token type is added to this
+TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # a processor gives one of these, or none
+NO_LIMIT = 2**31
 # Flags that a checkpoint keeps.
-REMEMBERED = ("prompt_template", "max_length", "image_fit", "video_frames")
+REMEMBERED = ("prompt_template", "max_length", "image_fit", "video_frames", "longest_edge")
 SPARE_TOKENS = 128  # that a prompt which fills the model gives up to its answer
 
 
@@ -39,19 +43,39 @@ class ImageInput:
 
     key: str  # names the image, so that its questions can share it
     tokens: list[int]  # stand for it in a prompt
-    grid: list[int]  # Qwen2-VL's (time, height, width) in patches; empty for other models
-    pixels: torch.Tensor | None = None  # for the vision tower
+    types: list[int] = field(default_factory=list)  # of the tokens, if the processor marks them
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # all else that the processor gives
+    source: Image.Image | Frames | None = None  # kept if the processor may have to see it again
     will_recur: bool = False  # it will be seen again, so its features are worth caching
+    start: int = 0  # `tokens[start : start + placed]` go into a prompt as they are. Those around
+    placed: int = 0  # them are words, which are tokenized together with their neighbours
+
+    @property
+    def modality(self) -> str:
+        return "video" if "pixel_values_videos" in self.tensors else "image"
 
 
 @dataclass
 class Tokens:
-    """One sequence. For Florence-2 the answer is the decoder's side, and the rest the encoder's."""
+    """One sequence. In an encoder-decoder the answer is the decoder's, and the rest the encoder's."""
 
     ids: np.ndarray
-    trains: np.ndarray  # true at answer tokens
+    kinds: np.ndarray
     images: list[ImageInput]
     cut: int = 0  # tokens that the length limit removed
+
+    @property
+    def trains(self) -> np.ndarray:
+        return self.kinds == ANSWER
+
+    @property
+    def types(self) -> np.ndarray:
+        return np.maximum(self.kinds.astype(np.int64) - MEDIA, 0)
+
+    def image_starts(self) -> np.ndarray:
+        """The place of each image's first token."""
+        lengths = np.array([image.placed for image in self.images], np.int64)
+        return np.flatnonzero(self.kinds >= MEDIA)[np.cumsum(lengths) - lengths]
 
     @property
     def answer_ends(self) -> np.ndarray:
@@ -65,6 +89,7 @@ class PromptEncoder(ABC):
     default_template = "{question}"
     stop: set[int]  # token ids that end an answer
     vocabulary = 0  # the number of tokens, if some are new to the model
+    marks_answers = False  # the token types mark the answer, not the images
     cuts_questions = False  # only a run of checkpoint format 1 trains on shortened questions
 
     def __init__(
@@ -74,15 +99,18 @@ class PromptEncoder(ABC):
         self.processor = processor
         self.tokenizer = processor.tokenizer
         self.config = config
-        self.image_token: int = config.image_token_id
+        self.image_token: int | None = getattr(config, "image_token_id", None)
+        self.image_mark = str(getattr(processor, "image_token", None) or "")  # in a text
+        self.pad_token: int = self.tokenizer.pad_token_id or 0
+        self.longest_edge: int | None = settings.get("longest_edge")  # we shrink larger images
         self.template: str = settings.get("prompt_template", self.default_template)
         self.image_fit: str | None = settings.get("image_fit")
         self.frames: int = settings.get("video_frames", DEFAULT_FRAMES)
 
-        self.model_limit: int = config.text_config.max_position_embeddings
-        window = getattr(config.text_config, "sliding_window", None)
-        if window:  # our attention masks have none, so sequences stay within it
-            self.model_limit = min(self.model_limit, window)
+        text_config = config.get_text_config()
+        # A mixture of experts with this set adds a loss, which counts every token.
+        self.balances_experts = bool(getattr(text_config, "output_router_logits", False))
+        self.model_limit: int = getattr(text_config, "max_position_embeddings", None) or NO_LIMIT
         self.max_length: int = settings.get("max_length", self.model_limit)
         if self.max_length > self.model_limit:
             raise UserError(
@@ -91,7 +119,7 @@ class PromptEncoder(ABC):
             )
 
     def settings(self) -> dict[str, Any]:
-        values = (self.template, self.max_length, self.image_fit, self.frames)
+        values = (self.template, self.max_length, self.image_fit, self.frames, self.longest_edge)
         return dict(zip(REMEMBERED, values, strict=True))
 
     @cached_property
@@ -102,41 +130,110 @@ class PromptEncoder(ABC):
         """
         tokenizer = self.tokenizer
         named = (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id)
-        return {self.image_token, *(token for token in named if token is not None)}
+        return {token for token in (self.image_token, *named) if token is not None}
+
+    @cached_property
+    def any_control_token(self) -> str:
+        """Holds an image's place while a text is tokenized."""
+        token = min(self.control) if self.image_token is None else self.image_token
+        return str(self.tokenizer.convert_ids_to_tokens(token) or self.tokenizer.eos_token)
+
+    @property
+    def decoder_start(self) -> int:
+        for config in (self.config, self.config.get_text_config(decoder=True)):
+            if getattr(config, "decoder_start_token_id", None) is not None:
+                return int(config.decoder_start_token_id)
+        return int(self.tokenizer.bos_token_id)
+
+    @cached_property
+    def type_name(self) -> str | None:
+        """The name of the token types that the model takes, if any."""
+        image = self.process(Image.new("RGB", (64, 64), "white"))
+        given = self.process_together([image])
+        return next((name for name in TOKEN_TYPES if name in given), None)
+
+    @property
+    def takes_text_alone(self) -> bool:
+        """Models that put an image's features in the place of tokens do. Others may need an image."""
+        return self.image_token in self.largest_image.tokens
 
     @cached_property
     def largest_side(self) -> int:
-        """Twice the longest side that the processor gives, which is all a huge scan needs."""
-        sizes = dict(self.processor.image_processor.size)
-        side = max(value for value in sizes.values() if value)
-        return 2 * (math.isqrt(side) if self.largest_image.grid else side)  # Qwen2-VL's are areas
+        """A huge scan is decoded no larger than this, which is twice what the processor needs."""
+        sizes = dict(getattr(self.processor.image_processor, "size", None) or {})
+        side = max(filter(None, sizes.values()), default=2048)
+        if side > 16384:  # an area
+            return 2 * math.isqrt(side)
+        return max(2 * side, 2048)  # tiles may add up to more than the size
 
     def open(
         self,
         media: Media,
         key: str = "",
         change: Callable[[Image.Image], Image.Image] | None = None,
+        keep_source: bool = False,
     ) -> ImageInput:
         """Decode, `change` each image or frame, and run the processor."""
-        grey = tuple(int(255 * value) for value in self.processor.image_processor.image_mean)
 
         def prepared(image: Image.Image) -> Image.Image:
-            return squared(change(image) if change else image, self.image_fit, grey)
+            if change:
+                image = change(image)
+            if self.image_fit:
+                grey = tuple(int(255 * value) for value in self.processor.image_processor.image_mean)
+                image = squared(image, self.image_fit, grey)
+            if self.longest_edge and max(image.size) > self.longest_edge:
+                image = ImageOps.contain(image, (self.longest_edge, self.longest_edge))
+            return image
 
         if isinstance(media, Clip):
             frames = media.sample(self.frames, self.largest_side)
             frames.images = [prepared(image) for image in frames.images]
-            return self.process_clip(frames, key)
-        return self.process(prepared(media.open(self.largest_side)), key)
+            processed = self.process_clip(frames, key)
+        else:
+            processed = self.process(prepared(media.open(self.largest_side)), key)
+        if not keep_source:
+            processed.source = None
+        return processed
 
     @abstractmethod
     def process(self, image: Image.Image, key: str = "") -> ImageInput: ...
 
+    @abstractmethod
+    def process_together(self, images: list[ImageInput]) -> Any:
+        """The processor's output for several images of one example."""
+
+    @abstractmethod
+    def processor_ids(self, example: Example, images: list[ImageInput]) -> list[int] | None:
+        """The example's prompt as the processor itself makes it, where it can be asked."""
+
     def process_clip(self, frames: Frames, key: str = "") -> ImageInput:
-        raise UserError(
-            f"the data has clips, and a {self.config.model_type} model takes none; "
-            "use SmolVLM2 or Qwen2-VL"
-        )
+        raise UserError(f"the data has clips, and a {self.config.model_type} model takes none")
+
+    def image_input(
+        self, key: str, inputs: Any, source: Image.Image | Frames, length: int | None = None
+    ) -> ImageInput:
+        """From the processor's output for one image, of whose ids the first `length` are its."""
+        tokens = inputs["input_ids"][0, :length].tolist() if "input_ids" in inputs else []
+        types = [0] * len(tokens)
+        for name in TOKEN_TYPES:
+            if name in inputs:
+                types = torch.as_tensor(inputs[name])[0, : len(tokens)].tolist()
+        image = ImageInput(key, tokens, types, self.media_of(inputs), source, placed=len(tokens))
+        added = [n for n, token in enumerate(tokens) if token in self.added_tokens]
+        if added:
+            image.start, image.placed = added[0], added[-1] + 1 - added[0]
+        return image
+
+    @cached_property
+    def added_tokens(self) -> set[int]:
+        """Those that are never a part of a word. White space may be added too, and does merge."""
+        added = self.tokenizer.added_tokens_decoder.items()
+        return {number for number, token in added if token.content.strip()} | {self.image_token}
+
+    def media_of(self, inputs: Any) -> dict[str, Tensor]:
+        of_text = ("input_ids", "attention_mask", "labels", *TOKEN_TYPES)
+        tensors = {name: value for name, value in inputs.items() if name not in of_text}
+        return {name: value for name, value in tensors.items() if isinstance(value, Tensor)}
 
     @abstractmethod
     def encode(self, example: Example, images: list[ImageInput]) -> list[Tokens]:
@@ -170,8 +267,9 @@ class PromptEncoder(ABC):
         """For each entry of a dataset's index, whether it has to be tokenized to tell."""
 
     @property
-    @abstractmethod
-    def max_images(self) -> int: ...
+    def max_images(self) -> int:
+        for_text = 256
+        return max(1, (self.max_length - for_text) // self.most_tokens(clips=False))
 
     def decode(self, ids: list[int]) -> str:
         words = [token for token in ids if token not in self.control]
@@ -179,29 +277,31 @@ class PromptEncoder(ABC):
 
     @cached_property
     def largest_image(self) -> ImageInput:
-        processed = self.process(Image.new("RGB", (2048, 2048), "white"))
-        return ImageInput("", processed.tokens, processed.grid)
+        side = self.longest_edge or 2048
+        return replace(self.process(Image.new("RGB", (side, side), "white")), tensors={}, source=None)
 
     @cached_property
     def largest_clip(self) -> ImageInput:
         """Two frames are measured and scaled up. All of them at this size would take gigabytes."""
         frame = Image.new("RGB", (1024, 1024), "white")
         two = self.process_clip(Frames([frame, frame], [0.0, 1.0], 2.0))
-        return ImageInput("", two.tokens * math.ceil(self.frames / 2), two.grid)
+        times = math.ceil(self.frames / 2)
+        return ImageInput("", two.tokens * times, two.types * times, placed=len(two.tokens) * times)
 
     def most_tokens(self, clips: bool) -> int:
-        return max(len(self.largest_image.tokens), len(self.largest_clip.tokens) if clips else 0)
+        return max(1, len(self.largest_image.tokens), len(self.largest_clip.tokens) if clips else 0)
 
     @cached_property
     def blank_image(self) -> ImageInput:
-        return self.process(Image.new("RGB", (448, 56), "white"), "blank")
+        return self.process(Image.new("RGB", (448, 112), "white"), "blank")
 
     def test_image(self) -> ImageInput:
-        """A fixed image of noise, and only its first tile."""
-        noise = np.random.default_rng(0).integers(0, 256, (56, 448, 3), np.uint8)
-        processed = self.process(Image.fromarray(noise))
-        assert processed.pixels is not None
-        return processed if processed.grid else ImageInput("", [], [], processed.pixels[:1])
+        """A small, fixed image of noise."""
+        noise = np.random.default_rng(0).integers(0, 256, (112, 112, 3), np.uint8)
+        image = self.process(Image.fromarray(noise))
+        if image.tensors.keys() == {"pixel_values", "pixel_attention_mask"}:  # one tile is enough
+            image.tensors = {name: tensor[:, :1] for name, tensor in image.tensors.items()}
+        return image
 
     def turns_that_fit(self, example: Example) -> int:
         def count(images: list[ImageInput]) -> int:
@@ -216,13 +316,10 @@ class PromptEncoder(ABC):
                 return example.trained_turns
         return count([self.open(media) for media in example.images])  # they may take fewer tokens
 
-    def split(self, image: ImageInput) -> tuple[str, list[int], str]:
-        """(text before, tokens, text after). SmolVLM2 puts words around a clip, and those have to
-        be tokenized together with their neighbours."""
-        places = [n for n, token in enumerate(image.tokens) if token in self.control]
-        start, end = places[0], places[-1] + 1
-        before, after = image.tokens[:start], image.tokens[end:]
-        return self.tokenizer.decode(before), image.tokens[start:end], self.tokenizer.decode(after)
+    def pieces_for(self, image: ImageInput) -> list[Piece]:
+        before = self.tokenizer.decode(image.tokens[: image.start])
+        after = self.tokenizer.decode(image.tokens[image.start + image.placed :])
+        return [Piece(before), Piece(self.any_control_token, MEDIA), Piece(after)]
 
     def ask(self, question: str) -> list[Piece]:
         """A question inside the prompt template. Leading images stay in front of it."""
@@ -260,12 +357,16 @@ class PromptEncoder(ABC):
     def with_images(
         self, ids: np.ndarray, kinds: np.ndarray, images: list[ImageInput]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Put in all the tokens of each image, where `ids` has one."""
-        fills = [self.split(image)[1] for image in images]
+        """Put in all the tokens of each image, where `ids` has one that holds its place."""
         repeats = np.ones(len(ids), np.int64)
-        repeats[ids == self.image_token] = [len(fill) for fill in fills]
+        repeats[kinds == MEDIA] = [image.placed for image in images]
         ids, kinds = np.repeat(ids, repeats), np.repeat(kinds, repeats)
-        ids[ids == self.image_token] = [token for fill in fills for token in fill]
+        places, done = np.flatnonzero(kinds == MEDIA), 0
+        for image in images:
+            its_places = places[done : done + image.placed]
+            ids[its_places] = image.tokens[image.start :][: image.placed]
+            kinds[its_places] += np.array(image.types[image.start :][: image.placed], kinds.dtype)
+            done += image.placed
         return ids, kinds
 
     def refuse_too_long(self, kinds: np.ndarray, images: list[ImageInput]) -> None:
@@ -289,4 +390,4 @@ class PromptEncoder(ABC):
         for_answer = min(len(ids) + room - self.model_limit, len(prompt) // 2)
         cut = max(0, len(ids) - self.max_length, for_answer)
         removed = prompt[len(prompt) - cut :]
-        return Tokens(np.delete(ids, removed), np.delete(kinds, removed) == ANSWER, images, cut)
+        return Tokens(np.delete(ids, removed), np.delete(kinds, removed), images, cut)

@@ -9,12 +9,53 @@ from transformers.image_utils import SizeDict
 
 from vlm_ddp.util.errors import UserError
 
+# A processor with one of these settings gives a larger image more tokens.
+VARIABLE = ("max_soft_tokens", "max_patches", "max_tiles", "image_grid_pinpoints")
+GEMMA_BUDGETS = (70, 140, 280, 560, 1120)
+
 
 @dataclass(frozen=True)
 class Resolution:
     image_size: int | None = None
     min_pixels: int | None = None
     max_pixels: int | None = None
+
+
+def apply(processor: ProcessorMixin, config: PretrainedConfig, wanted: Resolution) -> int | None:
+    """Set the processor. Returns the longest edge that we have to shrink images to first, if any."""
+    if wanted == Resolution():
+        return None
+    settings = processor.image_processor
+    size = dict(getattr(settings, "size", None) or {})
+    if hasattr(settings, "max_image_size"):
+        tiles(processor, config, wanted)
+    elif size.get("shortest_edge") and size.get("longest_edge") and hasattr(settings, "merge_size"):
+        areas(processor, config, wanted)
+    elif not any(hasattr(settings, name) for name in VARIABLE) and not size.get("longest_edge"):
+        fixed(processor, config, wanted)
+    else:
+        return at_most(processor, wanted)
+    return None
+
+
+def at_most(processor: ProcessorMixin, wanted: Resolution) -> int | None:
+    """For the processors that only have an upper limit, each in its own unit."""
+    if wanted.min_pixels:
+        raise UserError("--min-pixels: this model has no lower limit; leave it out")
+    edge = wanted.image_size or math.isqrt(wanted.max_pixels or 0)
+    settings = processor.image_processor
+    if hasattr(settings, "max_soft_tokens"):  # Gemma 4 takes only a few budgets
+        token_side = settings.patch_size * settings.pooling_kernel_size
+        fitting = [budget for budget in GEMMA_BUDGETS if budget <= (edge / token_side) ** 2]
+        settings.max_soft_tokens = max(fitting, default=GEMMA_BUDGETS[0])
+    elif hasattr(settings, "max_patches"):  # InternVL scales an image up to its tiles
+        settings.max_patches = max(1, (edge // settings.size.height) ** 2)
+        settings.min_patches = min(settings.min_patches, settings.max_patches)
+    elif dict(settings.size).get("longest_edge"):
+        settings.size = SizeDict(longest_edge=edge)
+    else:  # it picks its tiles by the image's own size
+        return edge
+    return None
 
 
 def fixed(processor: ProcessorMixin, config: PretrainedConfig, wanted: Resolution) -> None:

@@ -1,35 +1,35 @@
-"""The attention that models are loaded with, through the `AttentionInterface` of `transformers`.
+"""Attention within a packed row, through the `AttentionInterface` of `transformers`.
 
-It takes one mask for each block of a packed row, so the cost is the sum of the blocks' squares, not
-the square of the row. `transformers` builds no masks for a name that it doesn't know.
+The model still decides who may see whom: its window, or image tokens that see each other. We get
+that rule in place of a mask, and add that a token only sees its own sequence. There is one mask for
+each block of the row, so the cost is the sum of the blocks' squares, not the square of the row.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from vlm_ddp.util.errors import UserError
 
-# (query, key, value, mask, dropout, scale, is_causal), with tensors of [batch, heads, tokens,
-# width]
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, float, bool], Tensor]
+# (query, key, value, mask, dropout, scale), with tensors of [batch, heads, tokens, width]
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, float], Tensor]
+Rule = Callable[[Tensor, Tensor], Tensor]  # whether the token at one place may see that at another
+
+
+class Row(Protocol):
+    def visible(self, rule: Rule) -> list[Tensor]:
+        """For each block, [queries, keys]."""
 
 
 def sdpa(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout: float,
-    scale: float,
-    is_causal: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, scale: float
 ) -> Tensor:
-    return F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal, scale=scale)
+    return F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
 
 
 def eager(
@@ -39,12 +39,9 @@ def eager(
     mask: Tensor | None,
     dropout: float,
     scale: float,
-    is_causal: bool = False,
     drop: Callable[[Tensor, float], Tensor] = F.dropout,
 ) -> Tensor:
     scores = (query * scale) @ key.mT
-    if is_causal:
-        mask = causal_mask(query, key)
     if mask is not None:
         scores = scores + mask
     return drop(scores.softmax(-1), dropout) @ value
@@ -55,11 +52,14 @@ def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
-def causal_mask(query: Tensor, key: Tensor) -> Tensor:
-    """The queries are the last of the keys, and none sees a later one."""
-    queries, keys = query.shape[-2], key.shape[-2]
-    visible = torch.ones(queries, keys, dtype=torch.bool, device=key.device).tril(keys - queries)
-    return additive(visible, key.dtype)
+@torch.compiler.disable
+def rule_as_mask(mask_function: Callable[..., Tensor], device: torch.device, **_: Any) -> Tensor:
+    """What the model gets when it asks for a mask. It only passes a 4D tensor on untouched."""
+    first = torch.zeros((), dtype=torch.long, device=device)  # of the batch, and of the heads
+    carrier: Any = torch.empty(1, 1, 0, 0, device=device)
+    carrier.rule = partial(mask_function, first, first)
+    carrier.masks = {}  # built by the first layer that needs them
+    return carrier
 
 
 @torch.compiler.disable  # the number and sizes of blocks change with every batch
@@ -69,51 +69,38 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Any,
     dropout: float = 0.0,
     scaling: float | None = None,
-    block_masks: list[Tensor] | None = None,
-    whole_rows: bool = False,  # each row is one causal sequence
+    row: Row | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    has_mask = block_masks is not None or attention_mask is not None or whole_rows
-    lacks_mask = getattr(module, "is_causal", False) and not has_mask
-    if lacks_mask or others.get("softcap") or others.get("s_aux") is not None:
+    is_plain = not others.get("softcap") and others.get("s_aux") is None
+    if row is None or not hasattr(attention_mask, "rule") or not is_plain:
         raise UserError(f"{type(module).__name__} needs more than plain, masked attention")
     query, key = query.to(value.dtype), key.to(value.dtype)  # rotary embeddings may widen them
     scale = scaling or query.shape[-1] ** -0.5
     heads = query.shape[1]
     repeats = heads // key.shape[1]  # query heads for each key head
+    if repeats not in attention_mask.masks:
+        visible = row.visible(attention_mask.rule)
+        attention_mask.masks[repeats] = [additive(v, value.dtype).tile(repeats, 1) for v in visible]
+    masks = attention_mask.masks[repeats]
 
-    if whole_rows:
-        if repeats > 1:
-            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        is_square = query.shape[2] == key.shape[2]
-        mask = None if is_square or query.shape[2] == 1 else causal_mask(query, key)
-        output = kernel(query, key, value, mask, dropout, scale, is_square)
-        return output.transpose(1, 2).contiguous(), None
-
-    masks, blocks = [attention_mask], [(query, key, value)]
-    if block_masks is not None:
-        masks = list(block_masks)
-        rows = [mask.shape[0] for mask in block_masks]
-        columns = [mask.shape[1] for mask in block_masks]
-        pieces = (query.split(rows, 2), key.split(columns, 2), value.split(columns, 2))
-        blocks = list(zip(*pieces, strict=True))
+    queries = query.split([len(mask) // repeats for mask in masks], dim=2)
+    columns = [mask.shape[1] for mask in masks]
     outputs = []
-    for (q, k, v), mask in zip(blocks, masks, strict=True):
-        if repeats > 1:  # query heads that share a key head are stacked, so keys are not copied
-            q = q.reshape(len(q), heads // repeats, -1, q.shape[-1])
-            mask = None if mask is None else mask.tile(repeats, 1)
-        output = kernel(q, k, v, mask, dropout, scale, False)
-        outputs.append(output.reshape(len(q), heads, -1, output.shape[-1]).transpose(1, 2))
+    for q, k, v, mask in zip(queries, key.split(columns, 2), value.split(columns, 2), masks, strict=True):
+        # Query heads that share a key head are stacked as rows, so that keys are not copied.
+        output = kernel(q.reshape(1, heads // repeats, -1, q.shape[-1]), k, v, mask, dropout, scale)
+        outputs.append(output.reshape(1, heads, -1, output.shape[-1]).transpose(1, 2))
     return torch.cat(outputs, dim=1).contiguous(), None
 
 
-def register(name: str, kernel: Kernel | None = None) -> str:
-    """The `attn_implementation` for a value of --attention, or for another kernel."""
+def register(kernel: Kernel) -> str:
+    """The `attn_implementation` for packed rows."""
     # With "sdpa" in its name, `transformers` would refuse it for models whose own SDPA is off.
-    known_as = f"blocks_{name.replace('sdpa', 'fused')}"
-    kernel = kernel or (eager if name == "eager" else sdpa)
-    AttentionInterface.register(known_as, partial(attend, kernel))
-    return known_as
+    name = f"packed_{kernel.__name__.replace('sdpa', 'fused')}"
+    AttentionInterface.register(name, partial(attend, kernel))
+    AttentionMaskInterface.register(name, rule_as_mask)
+    return name

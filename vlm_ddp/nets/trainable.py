@@ -1,5 +1,6 @@
 """Which weights train: by part, by name pattern, and which layers get an adapter."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -9,21 +10,49 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D  # GPT-2's linear layer
 
+from vlm_ddp.nets import families
 from vlm_ddp.util.errors import UserError
 
 
-class Parts(NamedTuple):
-    """Where a model keeps its three parts."""
+PART_NAMES = ("vision", "projector", "language")
+PROJECTORS = re.compile(r"merger|projector|connector|aligner|adapter|resampler")
 
-    vision: str
-    projector: str
+
+class Parts(NamedTuple):
+    """Where a model keeps its parts."""
+
+    vision: str  # empty in a language model alone
+    projectors: tuple[str, ...]  # all that lies between the tower and the language model
     language: str
 
     def of(self, name: str) -> str:
-        for part in ("projector", "vision"):  # the projector may lie inside the tower
-            if is_within(name, [getattr(self, part)]):
-                return part
-        return "language"
+        if is_within(name, self.projectors):  # they may lie inside the tower
+            return "projector"
+        return "vision" if is_within(name, [self.vision]) else "language"
+
+
+def find_parts(net: PreTrainedModel) -> Parts:
+    paths = {module: name for name, module in net.named_modules()}
+    base = net.base_model
+    children = {paths[child]: child for child in base.children()}
+    towers = [path for path in children if re.search(r"vis(ion|ual)(_model|_tower|_encoder)?$", path)]
+    tower = net.get_encoder(modality="image") if families.takes_images(net.config) else net
+    vision = towers[0] if towers else "" if tower in (net, base) else paths[tower]
+    if not vision:
+        return Parts("", (), paths[base])
+
+    stacks = [path for path in children if re.search(r"(language|text)_(model|decoder)$", path)]
+    language = stacks[0] if stacks else paths[net.get_decoder()]
+    head = paths.get(net.get_output_embeddings())
+    projectors = [path for path in children if not is_within(vision, [path]) and path not in (language, head)]
+    if not is_within(language, children):  # the language model's own modules lie beside the tower
+        projectors = [path for path in projectors if PROJECTORS.search(path)]
+    prefix = f"{paths[base]}." if paths[base] else ""
+    projectors += [prefix + name for name, _ in base.named_parameters(recurse=False)]
+    for name, _ in net.get_submodule(vision).named_children():
+        if PROJECTORS.search(name):
+            projectors.append(f"{vision}.{name}")
+    return Parts(vision, tuple(projectors), language)
 
 
 def is_within(name: str, modules: Iterable[str]) -> bool:
@@ -35,7 +64,7 @@ def matching(flag: str, patterns: list[str], names: Iterable[str], parts: Parts)
     names = list(names)
     found = set()
     for pattern in patterns:
-        if pattern in parts._fields:
+        if pattern in PART_NAMES:
             matches = {name for name in names if parts.of(name) == pattern}
         else:
             matches = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
@@ -63,29 +92,27 @@ def choose(
     return with_tied("--freeze", freeze) - unfrozen, unfrozen
 
 
-def modules_of(parameter_names: set[str], unused: tuple[str, ...]) -> list[str]:
+def modules_of(parameter_names: set[str]) -> list[str]:
     """The outermost modules that hold these. An adapter saves whole modules."""
-    owners = {name.rpartition(".")[0] for name in parameter_names if not name.startswith(unused)}
+    owners = {name.rpartition(".")[0] for name in parameter_names}
     return sorted(name for name in owners if not is_within(name, owners - {name}))
 
 
 def lora_targets(
-    net: nn.Module,
+    net: PreTrainedModel,
     parts: Parts,
     patterns: list[str],
     frozen: set[str],
     in_full: list[str],
-    unused: tuple[str, ...],
 ) -> list[str]:
     linear = [
         name for name, module in net.named_modules() if isinstance(module, nn.Linear | Conv1D)
     ]
-    if "lm_head" in linear and "lm_head" not in patterns:  # it is large, and often tied
-        linear.remove("lm_head")
+    if "lm_head" not in patterns:  # the output layer is large, and often tied
+        linear = [name for name in linear if net.get_submodule(name) is not net.get_output_embeddings()]
     targets = []
     for name in sorted(matching("--lora-targets", patterns, linear, parts)):
-        is_unused = f"{name}.".startswith(unused)
-        if f"{name}.weight" not in frozen and not is_unused and not is_within(name, in_full):
+        if f"{name}.weight" not in frozen and not is_within(name, in_full):
             targets.append(name)
     if not targets:
         raise UserError(
@@ -119,5 +146,5 @@ def summary(net: nn.Module, parts: Parts) -> str:
         total[parts.of(name)] += count
         if parameter.requires_grad:
             trained[parts.of(name)] += count
-    present = [part for part in parts._fields if total[part]]
+    present = [part for part in PART_NAMES if total[part]]
     return ", ".join(f"{part} {trained[part]:,} of {total[part]:,}" for part in present)

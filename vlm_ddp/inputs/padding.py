@@ -1,0 +1,91 @@
+"""Put sequences into a padded batch, one row each, for the levels `features` and `none`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from vlm_ddp.inputs.prompts import ImageInput, PromptEncoder, Tokens
+
+
+@dataclass
+class Padded:
+    ids: Tensor  # [sequences, tokens]; for an encoder-decoder, without the answers
+    real: Tensor  # [sequences, tokens], false at padding
+    types: Tensor  # [sequences, tokens], as the processor marks image tokens
+    decoder_ids: Tensor | None  # [sequences, longest answer], for an encoder-decoder
+    image_order: list[int]  # the batch's images, as they occur row after row
+    answer_at: Tensor  # [answer tokens], the place in the flattened output that predicts each of...
+    targets: Tensor  # [answer tokens]
+    tail: int  # so many of the last columns hold all of `answer_at`
+    media: dict[str, Tensor] = field(default_factory=dict)  # at `none`: the processor's tensors
+
+    def positions_used(self) -> tuple[int, int]:
+        if self.decoder_ids is None:
+            return int(self.real.sum()), self.ids.numel()
+        return int(self.real.sum()) + len(self.targets), self.ids.numel() + self.decoder_ids.numel()
+
+
+def pad(
+    sequences: Sequence[Tokens],
+    images: list[ImageInput],
+    encoder: PromptEncoder,
+    for_generation: bool,
+) -> Padded:
+    two_stacks = encoder.config.is_encoder_decoder
+    # A decoder-only model continues the last column, so its prompts must all end there.
+    side: Literal["left", "right"] = "left" if for_generation and not two_stacks else "right"
+
+    def stacked(rows: list[np.ndarray], filler: int) -> Tensor:
+        return pad_sequence([torch.from_numpy(row) for row in rows], True, filler, side)
+
+    def inputs(values: list[np.ndarray], filler: int) -> Tensor:
+        if two_stacks:
+            values = [row[~s.trains] for row, s in zip(values, sequences, strict=True)]
+        return stacked(values, filler)
+
+    answers = [sequence.ids[sequence.trains] for sequence in sequences]
+    decoder_ids = None
+    if two_stacks:  # the decoder reads the start token and all of an answer but its last token
+        shifted = [np.append(encoder.decoder_start, answer[:-1]) for answer in answers]
+        decoder_ids = stacked(shifted, encoder.pad_token)
+        predicts = torch.arange(decoder_ids.shape[1]) < torch.tensor([[len(a)] for a in answers])
+    else:
+        is_answer = stacked([sequence.trains for sequence in sequences], False)
+        predicts = F.pad(is_answer[:, 1:], (0, 1))
+
+    types = [s.trains.astype(np.int64) if encoder.marks_answers else s.types for s in sequences]
+    numbers = {image.key: number for number, image in enumerate(images)}
+    return Padded(
+        ids=inputs([sequence.ids for sequence in sequences], encoder.pad_token),
+        real=inputs([np.ones(len(sequence.ids), bool) for sequence in sequences], False),
+        types=inputs(types, 0),
+        decoder_ids=decoder_ids,
+        image_order=[numbers[image.key] for sequence in sequences for image in sequence.images],
+        answer_at=predicts.flatten().nonzero()[:, 0],
+        targets=torch.from_numpy(np.concatenate(answers)),
+        tail=predicts.shape[1] - int(predicts.any(0).int().argmax()),
+    )
+
+
+def media_tensors(sequences: Sequence[Tokens], encoder: PromptEncoder) -> dict[str, Tensor]:
+    """What the processor would give for these sequences. They all have one `layout`."""
+    images = [image for sequence in sequences for image in sequence.images]
+    if not images:
+        return {}
+    if len(sequences[0].images) > 1:  # only the processor knows how to join an example's images
+        of_one = encoder.media_of(encoder.process_together(sequences[0].images))
+        return {name: torch.cat([value] * len(sequences)) for name, value in of_one.items()}
+    return {name: torch.cat([image.tensors[name] for image in images]) for name in images[0].tensors}
+
+
+def layout(images: list[ImageInput]) -> object:
+    """At the level `none`, examples share a micro-batch if this is the same for them."""
+    if len(images) == 1:
+        return {name: tensor.shape[1:] for name, tensor in images[0].tensors.items()}
+    return [image.key for image in images]

@@ -1,0 +1,153 @@
+"""The `prefix` level: a packed row goes through the model's own `forward`. See packing.py."""
+
+from collections.abc import Generator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer
+
+from vlm_ddp.inputs import packing
+from vlm_ddp.inputs.packing import Packed
+from vlm_ddp.nets import image_features
+from vlm_ddp.nets.attention import Rule
+from vlm_ddp.nets.recurrent import Forward, State
+
+# Yields the last hidden state of each open answer. Is sent (the rows that stay, their new tokens).
+Decoding = Generator[Tensor, tuple[Tensor, Tensor], None]
+
+
+@dataclass(eq=False)
+class Tree:
+    """Tells the attention and the recurrent layers about a packed row."""
+
+    packed: Packed
+    states: dict[nn.Module, State] | None = None  # for generation: where each prompt has ended
+
+    def visible(self, rule: Rule) -> list[Tensor]:
+        masks, start = [], 0
+        for length in self.packed.blocks:
+            ends = self.packed.ends[start : start + length] - start
+            depths = self.packed.depths[start : start + length]
+            places = torch.arange(length, device=ends.device)
+            ancestors = packing.sees(places, ends)
+            # Ask the rule about two tokens as far apart as they would be in their own sequence.
+            queries = (start + places)[:, None]
+            keys = (queries - depths[:, None] + depths).clamp(max=len(self.packed.ids) - 1)
+            masks.append((ancestors | ancestors.T) & rule(queries, keys))
+            start += length
+        return masks
+
+    def mix(self, mixer: nn.Module, forward: Forward, hidden: Tensor) -> Tensor:
+        segments = self.packed.segments
+        states: list[State] = []
+        outputs = []
+        pieces = hidden.split([segment.end - segment.start for segment in segments], dim=1)
+        for segment, piece in zip(segments, pieces, strict=True):
+            states.append(State() if segment.parent < 0 else replace(states[segment.parent]))
+            outputs.append(forward(piece, cache=states[-1]))
+        if self.states is not None:
+            after = {segment.end - 1: state for segment, state in zip(segments, states, strict=True)}
+            self.states[mixer] = State.stack([after[path[-1]] for path in self.packed.paths])
+        return torch.cat(outputs, dim=1)
+
+
+@dataclass(eq=False)
+class NewTokens:
+    """The same for one step of decoding, whose row has one token for each open answer."""
+
+    ancestors: Tensor  # [open answers, keys]
+    key_depths: Tensor  # [keys]
+    depths: Tensor  # [open answers]
+    states: dict[nn.Module, State] = field(default_factory=dict)
+
+    def visible(self, rule: Rule) -> list[Tensor]:
+        return [self.ancestors & rule(self.depths[:, None], self.key_depths)]
+
+    def mix(self, mixer: nn.Module, forward: Forward, hidden: Tensor) -> Tensor:
+        return forward(hidden.transpose(0, 1), cache=self.states[mixer]).transpose(0, 1)
+
+
+def positions(net: PreTrainedModel, packed: Packed) -> Tensor:
+    """[1, tokens], or [axes, 1, tokens] from the model's own function for each sequence."""
+    if not hasattr(net.base_model, "get_rope_index"):
+        return packed.depths[None]
+    row = None
+    for sequence, path in zip(packed.sequences, packed.paths, strict=True):
+        sizes = image_features.for_positions(net, sequence.images)
+        types = {"mm_token_type_ids": torch.from_numpy(sequence.types)[None]}
+        types = image_features.taken_by(net.base_model.get_rope_index, types)
+        ids = torch.from_numpy(sequence.ids)[None]
+        alone, _ = net.base_model.get_rope_index(ids, **types, **sizes)
+        if row is None:
+            row = alone.new_zeros(*alone.shape[:-1], len(packed.ids))
+        row[..., path] = alone[..., : len(path)]
+    assert row is not None
+    return row.to(packed.ids.device, non_blocking=True)
+
+
+def forward(net: PreTrainedModel, packed: Packed, arguments: dict[str, Any], **options: Any) -> Any:
+    """`arguments` hold the ids, their types and the image features."""
+    options.setdefault("row", Tree(packed))
+    options.setdefault("use_cache", False)
+    if "position_ids" not in options:
+        options["position_ids"] = positions(net, packed)
+    # Without a mask, the model would take each branch's restart of positions for a new sequence.
+    return net.base_model(**arguments, attention_mask=torch.ones_like(packed.ids[None]), **options)
+
+
+def new_cache(net: PreTrainedModel) -> Cache:
+    """A window's layer must keep all keys: the last ones in the row are not the nearest."""
+    cache = DynamicCache(config=net.config)
+    for number, layer in enumerate(cache.layers):
+        if getattr(layer, "is_sliding", False):
+            cache.layers[number] = DynamicLayer()
+    return cache
+
+
+def decoding(net: PreTrainedModel, prompts: Packed, arguments: dict[str, Any]) -> Decoding:
+    """New tokens join the same row, so all questions read one copy of their image's keys."""
+    cache, states = new_cache(net), dict[nn.Module, State]()
+    all_positions = positions(net, prompts)
+    options = {"position_ids": all_positions, "cache": cache, "use_cache": True}
+    output = forward(net, prompts, arguments, row=Tree(prompts, states), **options)
+    hidden = output.last_hidden_state[0, prompts.lasts]
+
+    ancestors = packing.sees(prompts.lasts, prompts.ends)
+    row = NewTokens(ancestors, prompts.depths, prompts.depths[prompts.lasts], states)
+    position_ids = all_positions[..., prompts.lasts]
+    open_at_last_trim = len(hidden)
+    while True:
+        kept, tokens = yield hidden
+        row.ancestors = row.ancestors[kept]
+        row.states = {mixer: state.select(kept) for mixer, state in row.states.items()}
+        if len(kept) <= open_at_last_trim // 2:
+            open_at_last_trim = len(kept)
+            drop_unread_keys(cache, row)
+        row.depths = row.depths[kept] + 1
+        row.key_depths = torch.cat([row.key_depths, row.depths])
+        itself = torch.eye(len(kept), dtype=torch.bool, device=kept.device)
+        row.ancestors = torch.cat([row.ancestors, itself], dim=1)
+        position_ids = position_ids[..., kept] + 1
+        output = net.base_model(
+            input_ids=tokens[None],
+            position_ids=position_ids,
+            attention_mask=torch.ones_like(row.key_depths[None]),
+            cache=cache,
+            use_cache=True,
+            row=row,
+        )
+        hidden = output.last_hidden_state[0]
+
+
+def drop_unread_keys(cache: Cache, row: NewTokens) -> None:
+    """A few long answers shouldn't keep reading past the images of all the others."""
+    needed = row.ancestors.any(0).nonzero()[:, 0]
+    row.ancestors = row.ancestors[:, needed]
+    row.key_depths = row.key_depths[needed]
+    for layer in cache.layers:
+        if getattr(layer, "keys", None) is not None:
+            layer.keys = layer.keys[:, :, needed]
+            layer.values = layer.values[:, :, needed]

@@ -1,0 +1,209 @@
+"""The check at the start: a level must give the loss and the gradients of the plain computation.
+
+That is the model's own `forward` on the processor's tensors, one example at a time.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlm_ddp.dataset import Example, Examples
+from vlm_ddp.dataset.example import IMAGE
+from vlm_ddp.inputs import Encoded, MicroBatch, PromptEncoder, micro_batch
+from vlm_ddp.nets.backbone import Backbone
+from vlm_ddp.nets.families import LEVELS
+from vlm_ddp.nets.model_files import HEAD
+from vlm_ddp.parallel import sharding
+from vlm_ddp.util.console import log
+from vlm_ddp.util.errors import BadRow, UserError, first_line
+
+# The largest error of the gradient, relative to its norm. Rounding alone stays well below it.
+TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.15, torch.bfloat16: 0.15}
+WITH_TF32 = 0.03
+Loss = Callable[[Any, MicroBatch], Tensor]
+
+
+@dataclass
+class Result:
+    loss: float
+    gradients: dict[str, Tensor]  # of the weights that got one
+
+
+@dataclass
+class Check:
+    model: Backbone
+    encoder: PromptEncoder
+    loss: Loss  # summed over a micro-batch
+    autocast: Callable[[], AbstractContextManager[Any]]
+    any_rank: Callable[[bool], bool] = bool
+
+    def choose(self, examples: Examples, wanted: str) -> dict[str, Any]:
+        """Set the highest level that is exact. Returns it, and the weights that get no gradient."""
+        model, was_training = self.model, self.model.training
+        levels = allowed_levels(model, wanted)
+        model.eval()  # no dropout
+        try:
+            chunk = sample(examples, self.encoder)
+            plain = self.plain(chunk)
+            for level in levels:
+                fault, closeness = self.compare(level, chunk, plain)
+                if not fault:
+                    break
+                if wanted != "auto":
+                    raise UserError(
+                        f"--sharing {level} is not exact for this model: {fault}. Leave the flag out"
+                    )
+                log.info(f"Sharing: {level} is not exact for this model: {fault}.")
+        finally:
+            model.zero_grad()
+            sharding.release(model)
+            model.train(was_training)
+        if fault:  # even padding changes its results
+            closeness = "one example at a time"
+        log.info(f"Sharing: {level}, {closeness}.")
+        trained = [name for name, weight in model.net.named_parameters() if weight.requires_grad]
+        unused = [n for n in trained if n not in plain.gradients and not n.startswith(HEAD)]
+        return {"level": level, "unused": unused, "one_at_a_time": bool(fault)}
+
+    def plain(self, chunk: list[Encoded]) -> Result:
+        try:
+            return self.run("none", [[encoded] for encoded in chunk])
+        except (torch.OutOfMemoryError, UserError):
+            raise
+        except Exception as error:
+            kind = self.model.net.config.model_type
+            raise UserError(
+                f"this {kind} model doesn't run on its processor's ids and images alone: "
+                f"{type(error).__name__}: {first_line(error)}"
+            ) from error
+
+    def compare(self, level: str, chunk: list[Encoded], plain: Result) -> tuple[str, str]:
+        """(what is wrong, or else how close it is)."""
+        chunks: list[list[Encoded]] = [[]]
+        for encoded in chunk:
+            if not micro_batch.go_together(level, [*chunks[-1], encoded]):
+                chunks.append([])
+            chunks[-1].append(encoded)
+        try:
+            ours = self.run(level, chunks)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # whatever a model does that this level didn't expect
+            return first_line(error).rstrip("."), ""
+        if not np.isfinite(plain.loss) or not np.isfinite(distance(plain, Result(0, {}))):
+            return "", "unchecked, since the plain loss or gradient is not finite"
+
+        loss_error = abs(ours.loss - plain.loss) / max(abs(plain.loss), 1.0)
+        gradient_error = distance(plain, ours)
+        tolerance = TOLERANCE[self.model.dtype]
+        if self.model.device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32:
+            tolerance = max(tolerance, WITH_TF32)
+        errors = f"the loss is off by {loss_error:.1e} and the gradients by {gradient_error:.1e}"
+        if self.any_rank(not (loss_error <= tolerance and gradient_error <= tolerance)):
+            return errors, ""
+        return "", f"checked on {len(chunk)} examples: against plain transformers, {errors}"
+
+    def run(self, level: str, chunks: list[list[Encoded]]) -> Result:
+        model = self.model
+        model.set_level(level)
+        model.zero_grad()
+        batches = [micro_batch.assemble(self.encoder, level, chunk, True, 0) for chunk in chunks]
+        count = sum(batch.count for batch in batches)
+        total = 0.0
+        for batch in batches:
+            with self.autocast():
+                loss = model(batch.to(model.device), self.loss) / max(count, 1)
+            if loss.requires_grad:  # not for text alone, if only the vision side trains
+                loss.backward()
+            total += loss.item()
+        weights = model.net.named_parameters()
+        return Result(total, {name: weight.grad for name, weight in weights if weight.grad is not None})
+
+
+@contextmanager
+def some_gradients(model: Backbone) -> Iterator[None]:
+    """To check a frozen model. The language model's norms are small, and are in every layer."""
+    norms = [weight for weight in model.part("language").parameters() if weight.ndim == 1]
+    for weight in norms:
+        weight.requires_grad_(weight.is_floating_point())
+    yield
+    model.requires_grad_(False).eval()
+
+
+def distance(plain: Result, ours: Result) -> float:
+    """The norm of the gradients' difference, relative to that of the plain gradients."""
+    if not plain.gradients:
+        return 0.0
+    gradients = list(plain.gradients.values())
+    squares, errors = [], []
+    for name, gradient in plain.gradients.items():  # one at a time, to keep no third copy
+        expected = sharding.local(gradient).float()
+        found = sharding.local(ours.gradients[name]) if name in ours.gradients else 0
+        squares.append(expected.square().sum())
+        errors.append((expected - found).square().sum())
+    norm = sharding.total(gradients, squares).sqrt().clamp(min=1e-12)
+    return (sharding.total(gradients, errors).sqrt() / norm).item()
+
+
+def allowed_levels(model: Backbone, wanted: str) -> list[str]:
+    family = model.family
+    possible = list(LEVELS[LEVELS.index(family.highest_level) :])
+    if wanted == "auto":
+        return possible
+    if wanted not in possible:
+        raise UserError(f"--sharing {wanted} doesn't suit this model: {family.why_no_higher}")
+    return [wanted]
+
+
+def sample(examples: Examples, encoder: PromptEncoder) -> list[Encoded]:
+    """A few examples that make the level do all that it will have to.
+
+    The longest, which may pass a window, has a second question on its images. Then come one with
+    several images and one with a clip, if there are any, and a text as a neighbour in the row.
+    """
+    index = examples.index
+    lengths = index["prompt_bytes"].astype(np.int64) + index["answer_bytes"]
+    longest_first = np.lexsort((-lengths, index["images"] == 0))
+    kinds: dict[tuple[int, bool], int] = {}  # the first example of each
+    for number in longest_first[np.unique(index["shape"][longest_first], return_index=True)[1]]:
+        with_images = min(int(index["images"][number]), 2)
+        kinds.setdefault((with_images, examples.source(number).has_clips), number)
+
+    chunk: list[Encoded] = []
+    for number in [*longest_first[:20].tolist(), *kinds.values()]:
+        if chunk and (number not in kinds.values() or not index["images"][number]):
+            continue
+        try:
+            example = answered(examples.example(number))
+            if any(same_kind(example, examples.example(other.index)) for other in chunk):
+                continue
+            images = [encoder.open(media, media.digest(), keep_source=True) for media in example.images]
+            encoded = micro_batch.encode(encoder, number, example, images, True, 0)
+            if encoded.sequences and not chunk:
+                other = Example(example.images, ((IMAGE * len(images) + "Why?", "No"),), ("No",))
+                chunk.append(micro_batch.encode(encoder, number, other, images, True, 0))
+            if encoded.sequences:
+                chunk.append(encoded)
+        except BadRow:  # under --skip-bad-rows
+            continue
+    if encoder.takes_text_alone:
+        text = Example((), (("Why?", "No"),), ("No",))
+        chunk.insert(0, micro_batch.encode(encoder, 0, text, [], True, 0))
+    return chunk
+
+
+def same_kind(a: Example, b: Example) -> bool:
+    return list(map(type, a.images[:2])) == list(map(type, b.images[:2]))
+
+
+def answered(example: Example) -> Example:
+    """An unlabelled example gets any answer."""
+    if example.answers:
+        return example
+    turns = (*example.turns[:-1], (example.turns[-1][0], "Yes"))
+    return Example(example.images, turns, ("Yes",), example.system)
