@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from vlm_ddp import flags
 from vlm_ddp.dataset import ledger
-from vlm_ddp.nets import adapters, model_files
+from vlm_ddp.nets import adapters, families, model_files
 from vlm_ddp.parallel import launch
 from vlm_ddp.run import checkpoints, upload
 from vlm_ddp.util import checkpoint_format, console, storage
@@ -40,7 +40,7 @@ def export(files: model_files.ModelFiles, output: Path, dtype: torch.dtype) -> N
             shutil.copyfile(file, draft / file.name)
         if (files.folder / ledger.FILE).exists():
             ledger.Ledger.read(files.folder).write(draft)
-        processor = files.processor() if hasattr(net.config, "vision_config") else None
+        processor = files.processor() if families.takes_images(net.config) else None
         checkpoints.save_notes(processor, info, progress, draft)
 
 

@@ -24,6 +24,7 @@ def facts(
         "max_new_tokens": max_new_tokens or answer_limit(train_set, encoder),
         "vocabulary": encoder.vocabulary,
         # The model card needs the rest, to make plain `transformers` answer as we do.
+        "two_stacks": encoder.config.is_encoder_decoder,
         "stop_tokens": sorted(encoder.stop),
         "control_tokens": sorted(encoder.control),
     }

@@ -12,10 +12,10 @@ from peft.tuners.lora import LoraLayer
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers import BitsAndBytesConfig, PretrainedConfig, PreTrainedModel
 
 from vlm_ddp.nets import model_files
-from vlm_ddp.nets.trainable import Parts, embedding_names, is_within
+from vlm_ddp.nets.trainable import find_parts, embedding_names, is_within
 from vlm_ddp.util import extras
 from vlm_ddp.util.errors import UserError
 
@@ -23,10 +23,12 @@ FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 
 
-def in_4_bits(parts: Parts, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+def in_4_bits(config: PretrainedConfig, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     """QLoRA's options for `from_pretrained`. Only the language model's layers are quantized."""
     extras.require("bitsandbytes")
-    kept = [*filter(None, (parts.vision, parts.projector)), "lm_head"]
+    with torch.device("meta"):
+        parts = find_parts(model_files.auto_class(config).from_config(copy.deepcopy(config)))
+    kept = [*filter(None, (parts.vision, *parts.projectors)), "lm_head"]
     quantization = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",

@@ -1,0 +1,278 @@
+"""A `transformers` model with what we add to it: its level of sharing, precision and cache.
+
+Every level goes through the model's own `forward`:
+
+    none      the processor's tensors, padded
+    features  the vision tower runs once for each image, and its output is passed in
+    prefix    the language model, too, runs once over an image, in a packed row (prefix.py)
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any, Self
+
+import peft
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from vlm_ddp.inputs import ImageInput, MicroBatch
+from vlm_ddp.inputs.packing import Packed
+from vlm_ddp.inputs.padding import Padded
+from vlm_ddp.nets import attention, families, feature_cache, image_features, prefix, recurrent, trainable
+from vlm_ddp.nets.image_features import Features
+from vlm_ddp.parallel import layers, sharding
+
+
+class Backbone(nn.Module):
+    def __init__(self, net: PreTrainedModel, dtype: torch.dtype, type_name: str | None = None) -> None:
+        """`type_name` is that of the token types which the model takes, if any."""
+        super().__init__()
+        self.net = net
+        self.dtype = dtype  # that it computes in
+        self.type_name = type_name
+        self.family = families.of(net.config)
+        self.parts = trainable.find_parts(net)
+        self.lora: peft.LoraConfig | None = None
+        self.cache: feature_cache.FeatureCache | None = None
+        self.trained: set[str] = set()  # the parts with a weight that trains, as of `train` or `eval`
+
+        self.level = "none"
+        self.one_at_a_time = False  # even padding changes its results
+        self.plain_attention: str = net.config.get_text_config()._attn_implementation
+        self.kernel: attention.Kernel = attention.sdpa
+        if self.plain_attention == "eager":
+            self.kernel = attention.eager
+        recurrent.fork_states(layers.find(self.part("language")))
+
+    def set_level(self, level: str) -> None:
+        self.level = level
+        name = attention.register(self.kernel) if level == "prefix" else self.plain_attention
+        set_attention(self.part("language"), name)
+        self.net.config.get_text_config()._attn_implementation_internal = name
+
+    def use(self, sharing: dict[str, Any]) -> None:
+        """What the check at the start has found, in this run or before its resume."""
+        self.set_level(sharing["level"])
+        self.one_at_a_time = sharing["one_at_a_time"]
+        unused = set(sharing["unused"])
+        for name, weight in self.net.named_parameters():
+            if name in unused:
+                weight.requires_grad_(False)  # or DDP would wait for its gradient
+        self.train(self.training)
+
+    @property
+    def device(self) -> torch.device:
+        return self.net.device
+
+    @property
+    def needs_image(self) -> bool:
+        """Weights that only images reach train, so a batch without one would leave DDP waiting."""
+        return bool(self.trained & {"vision", "projector"})
+
+    def part(self, name: str) -> nn.Module:
+        return self.net.get_submodule(getattr(self.parts, name))
+
+    def towers(self) -> list[nn.Module]:
+        return [self.part("vision"), self.part("language")] if self.parts.vision else [self.net]
+
+    # From images to features.
+
+    def encode_images(self, batch: MicroBatch) -> list[Features]:
+        """For each of the batch's distinct images."""
+        if "features" in batch.computed:
+            return list(batch.computed["features"])
+        if "vision" in self.trained:
+            features = self.trained_features(batch.images)
+        else:
+            features = [self.frozen_features(image) for image in batch.images]
+        if not torch.is_grad_enabled():
+            batch.computed["features"] = features
+        return features
+
+    def trained_features(self, images: list[ImageInput]) -> list[Features]:
+        shapes = {(len(image.tokens), *(t.shape for t in image.tensors.values())) for image in images}
+        if len(shapes) == 1:
+            return image_features.split(image_features.compute(self.net, images), len(images))
+        return [image_features.compute(self.net, [image]) for image in images]
+
+    @property
+    def caches_features(self) -> bool:
+        """Whether the frozen parts end at a place where their output can be kept."""
+        if self.level == "none" or "vision" in self.trained:
+            return False
+        return "projector" not in self.trained or self.family.projector_gives is not None
+
+    def frozen_features(self, image: ImageInput) -> Features:
+        """One image at a time, so that the result doesn't depend on the batch."""
+        if not self.caches_features:
+            return image_features.compute(self.net, [image])
+        if self.cache:
+            features = self.cache.features(image, self.run_frozen_parts, self.training)
+        else:
+            features = self.run_frozen_parts(image)
+        if "projector" not in self.trained:
+            return features
+        projected = self.net.get_submodule(self.parts.projectors[0])(features["projector_input"])
+        if self.family.projector_gives == "list":
+            return {"pooler_output.0": projected.flatten(0, -2)}
+        return {"pooler_output": projected}
+
+    @torch.no_grad()
+    def run_frozen_parts(self, image: ImageInput) -> Features:
+        """Up to the first part that trains."""
+        if "projector" in self.trained:
+            projector = self.net.get_submodule(self.parts.projectors[0])
+            features = image_features.before_projector(self.net, projector, image)
+        else:
+            features = image_features.compute(self.net, [image])
+        return {
+            name: tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+            for name, tensor in features.items()
+        }
+
+    def use_cache(
+        self, test_image: Callable[[], ImageInput], gigabytes: float | None, writers: int
+    ) -> None:
+        if not self.caches_features or gigabytes == 0:
+            return
+        frozen = {"vision", "projector"} - self.trained
+        state = self.net.state_dict()
+        key = feature_cache.digest(state[name] for name in state if self.parts.of(name) in frozen)
+        self.cache = feature_cache.FeatureCache(key, test_image(), self.device, gigabytes, writers)
+
+    def close(self) -> None:
+        """Wait for the cache's last writes."""
+        if self.cache:
+            self.cache.close()
+
+    # From features and ids to logits.
+
+    def arguments(
+        self, batch: MicroBatch, inputs: Packed | Padded, features: list[Features]
+    ) -> dict[str, Any]:
+        """For the model's `forward`, or its `generate`."""
+        ids, types = inputs.ids, inputs.types
+        if isinstance(inputs, Packed):
+            ids, types = ids[None], types[None]
+        arguments = {self.type_name: types} if self.type_name else {}
+        if isinstance(inputs, Padded):
+            arguments["attention_mask"] = inputs.real.long()
+            if self.level == "none":
+                return arguments | inputs.media | {"input_ids": ids}
+
+        images = [batch.images[number] for number in inputs.image_order]
+        in_order = [features[number] for number in inputs.image_order]
+        arguments |= image_features.as_arguments(self.net, ids, images, in_order)
+        if isinstance(inputs, Padded):
+            sizes = image_features.for_positions(self.net, images)
+            arguments |= {name: size.to(self.device) for name, size in sizes.items()}
+        return arguments
+
+    def hidden_states(
+        self, batch: MicroBatch, inputs: Packed | Padded, features: list[Features]
+    ) -> Tensor:
+        """[tokens, width]: the last layer's, at the levels `features` and `prefix`."""
+        arguments = self.arguments(batch, inputs, features)
+        if isinstance(inputs, Packed):
+            output = prefix.forward(self.net, inputs, arguments)
+        else:
+            output = self.net.base_model(**arguments, **decoder_input(inputs), use_cache=False)
+        if getattr(output, "router_logits", None):
+            batch.computed["balance"] = self.balancing_loss(output.router_logits, inputs)
+
+        hidden = output.last_hidden_state.flatten(0, 1)
+        if features and not inputs.image_order:  # a blank image gives its weights a zero gradient
+            hidden = hidden + 0 * sum(tensor.sum() for tensor in features[0].values())
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The output layer, and what the model's `forward` does to its result."""
+        config = self.net.config.get_text_config()
+        logits = self.net.get_output_embeddings()(hidden)
+        if getattr(config, "logit_scale", None):
+            logits = logits * config.logit_scale
+        if getattr(config, "logits_scaling", None):
+            logits = logits / config.logits_scaling
+        cap = getattr(config, "final_logit_softcapping", None)
+        if cap and self.net.config.model_type != "gemma3":  # whose `forward` leaves it out
+            logits = cap * torch.tanh(logits / cap)
+        return logits
+
+    def plain_logits(self, batch: MicroBatch, inputs: Padded) -> Tensor:
+        """[answer tokens, vocabulary], at the level `none`."""
+        arguments = self.arguments(batch, inputs, []) | decoder_input(inputs)
+        options = {"logits_to_keep": inputs.tail, "use_cache": False}
+        output = self.net(**arguments, **image_features.taken_by(self.net.forward, options))
+        if isinstance(getattr(output, "aux_loss", None), Tensor):
+            batch.computed["balance"] = output.aux_loss
+        # Counted from the right, since a model may put its image in front of the ids.
+        width = (inputs.ids if inputs.decoder_ids is None else inputs.decoder_ids).shape[1]
+        return output.logits[inputs.answer_at // width, inputs.answer_at % width - width]
+
+    def balancing_loss(self, router_logits: tuple[Tensor, ...], inputs: Packed | Padded) -> Tensor:
+        """That of the plain batch, where a shared token would occur once for each sequence."""
+        if isinstance(inputs, Packed):
+            places = torch.cat([torch.from_numpy(path) for path in inputs.paths])
+            weights = places.bincount()[None].to(self.device)
+        else:
+            weights = inputs.real.long()
+        function = sys.modules[type(self.net.base_model).__module__].load_balancing_loss_func
+        experts = router_logits[0].shape[-1]
+        top_k = self.net.config.get_text_config().num_experts_per_tok
+        return function(router_logits, experts, top_k, weights)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        names = [name for name, weight in self.net.named_parameters() if weight.requires_grad]
+        self.trained = set(map(self.parts.of, names))
+        if self.parts.vision and "vision" not in self.trained:
+            self.part("vision").eval()  # or its drop path would be cached
+            for name, module in self.net.named_modules():
+                if name in self.parts.projectors:
+                    module.train(mode and "projector" in self.trained)
+        return self
+
+    def place(self, device: torch.device, module: nn.Module | None = None) -> Self:
+        """Move the model, or one `module` of it, to the device and into its precision."""
+        for layer in (module or self).modules():
+            for parameter in layer.parameters(recurse=False):
+                if type(parameter) is nn.Parameter:  # not quantized, and not sharded already
+                    parameter.data = parameter.data.to(device, self.dtype_for(layer, parameter))
+            for name, buffer in layer.named_buffers(recurse=False):
+                dtype = torch.float32 if buffer.is_floating_point() else None
+                setattr(layer, name, buffer.to(device, dtype))
+        return self
+
+    def dtype_for(self, layer: nn.Module, parameter: nn.Parameter) -> torch.dtype:
+        """float32 for what trains. A frozen weight takes the compute precision if it may."""
+        if parameter.requires_grad or isinstance(layer, nn.LayerNorm):
+            return torch.float32
+        will_be_saved = self.lora is None and self.trained
+        if will_be_saved and not torch.equal(parameter.to(self.dtype).to(parameter), parameter):
+            return torch.float32
+        return self.dtype
+
+    def sharding_plan(self) -> sharding.Plan:
+        """A frozen vision tower stays whole. Cache hits skip it, and a sharded module must run on
+        all ranks or on none."""
+        plan = sharding.Plan(self.place, layers.find(self.part("language")))
+        plan.split_styles = self.net.config.get_text_config().base_model_tp_plan or {}
+        if "vision" in self.trained:
+            plan.vision_layers = layers.find(self.part("vision"))
+        else:
+            frozen = {"vision", "projector"} - self.trained
+            for name, parameter in self.net.named_parameters():
+                if self.parts.of(name) in frozen:
+                    plan.kept_whole.add(parameter)
+        return plan
+
+
+def decoder_input(inputs: Padded) -> dict[str, Tensor]:
+    return {} if inputs.decoder_ids is None else {"decoder_input_ids": inputs.decoder_ids}
+
+
+def set_attention(part: nn.Module, name: str) -> None:
+    for module in part.modules():
+        if hasattr(getattr(module, "config", None), "_attn_implementation"):
+            module.config._attn_implementation_internal = name  # type: ignore[union-attr]

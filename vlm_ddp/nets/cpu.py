@@ -13,9 +13,12 @@ import torch
 import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from vlm_ddp.nets import attention
-from vlm_ddp.nets.backbone import Backbone
+from vlm_ddp.nets.backbone import Backbone, set_attention
 from vlm_ddp.parallel import layers
 
 STRIP = 512  # queries
@@ -25,7 +28,13 @@ def speed_up(model: Backbone, kernel: str, split_layers: bool = False) -> None:
     """`kernel` is the value of --attention. `split_layers` is true under tensor parallelism."""
     keep_freed_memory()
     if kernel == "auto" and model.dtype == torch.bfloat16:
-        model.net.set_attn_implementation(attention.register("cpu", attention_by_products))
+        AttentionInterface.register("products", unpacked_attention)
+        AttentionMaskInterface.register("products", sdpa_mask)
+        model.kernel = attention_by_products
+        if model.family.tested or not model.parts.vision:  # others may need more than plain attention
+            set_attention(model.net, "products")
+            model.plain_attention = "products"
+        model.set_level(model.level)
     if model.lora:
         for module in model.modules():
             if isinstance(module, LoraLayer):
@@ -46,6 +55,43 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
 
 
+def unpacked_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """For a vision tower or a padded batch. It takes what SDPA takes in `transformers`."""
+    if others.get("position_bias") is not None:
+        arguments = (module, query, key, value, attention_mask)
+        return sdpa_attention_forward(*arguments, dropout, scaling, is_causal, **others)
+    repeats = query.shape[1] // key.shape[1]
+    query, key, value = query.to(value), repeat_kv(key.to(value), repeats), repeat_kv(value, repeats)
+    scale = scaling or query.shape[-1] ** -0.5
+    if attention_mask is not None and attention_mask.dtype == torch.bool:
+        # A row of padding sees nothing. With minus infinity throughout, its softmax would be NaN.
+        attention_mask = attention.additive(attention_mask, value.dtype).clamp(min=-1e30)
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    if not is_causal or attention_mask is not None or query.shape[2] == 1:
+        output = attention_by_products(query, key, value, attention_mask, dropout, scale)
+        return output.transpose(1, 2).contiguous(), None
+
+    strips, seen = [], 0  # or the products would also compute the half that is masked
+    for strip in query.split(STRIP, dim=2):
+        start, seen = seen, seen + strip.shape[2]
+        visible = torch.ones(strip.shape[2], seen, dtype=torch.bool).tril(start)
+        mask = attention.additive(visible, value.dtype)
+        keys, values = key[:, :, :seen], value[:, :, :seen]
+        strips.append(attention_by_products(strip, keys, values, mask, dropout, scale))
+    return torch.cat(strips, dim=2).transpose(1, 2).contiguous(), None
+
+
 def attention_by_products(
     query: Tensor,
     key: Tensor,
@@ -53,21 +99,11 @@ def attention_by_products(
     mask: Tensor | None,
     dropout: float,
     scale: float,
-    is_causal: bool = False,
 ) -> Tensor:
     """SDPA misses the fast bf16 matrix product.
 
     Plain products, a head at a time, take half as long.
     """
-    if is_causal:  # in strips, or the products would also compute the half that is masked
-        strips, seen = [], 0
-        for strip in query.split(STRIP, dim=2):
-            seen += strip.shape[2]
-            keys, values = key[:, :, :seen], value[:, :, :seen]
-            mask = attention.causal_mask(strip, keys)
-            strips.append(attention_by_products(strip, keys, values, mask, dropout, scale))
-        return torch.cat(strips, dim=2)
-
     products = partial(attention.eager, dropout=dropout, scale=scale, drop=fast_dropout)
     scores = query.shape[2] * key.shape[2]
     if value.dtype != torch.bfloat16 or scores > 2048**2:

@@ -22,6 +22,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from vlm_ddp.inputs.prompts import ImageInput
+from vlm_ddp.nets.image_features import Features
 from vlm_ddp.util import storage
 from vlm_ddp.util.console import log
 
@@ -69,35 +70,31 @@ class FeatureCache:
         budget = min(MAX_BYTES, (shutil.disk_usage(self.root).free + used) / 2)
         self.room = ((budget if gigabytes is None else gigabytes * 1e9) - used) / writers
         self.full = False
-        self.unwritten: dict[Path, Tensor] = {}
+        self.unwritten: dict[Path, Features] = {}
         self.writer = ThreadPoolExecutor(1)  # a copy from a GPU waits for it, and the loop must not
 
     def features(
-        self, image: ImageInput, encode: Callable[[ImageInput], Tensor], training: bool
-    ) -> Tensor:
+        self, image: ImageInput, encode: Callable[[ImageInput], Features], training: bool
+    ) -> Features:
         """What `encode(image)` returns."""
         if training not in self.folders:
             self.folders[training] = self.folder_for(encode)
         folder = self.folders[training]
         if folder is None:
             return encode(image)
-        assert image.pixels is not None
-        file = folder / digest([image.pixels], image.grid)
+        file = folder / digest(image.tensors.values(), list(image.tensors))
         features = self.read(file)
         if features is not None:
-            return features.to(self.device)
+            return {name: tensor.to(self.device) for name, tensor in features.items()}
         before = random_state(self.device)
         features = encode(image)
-        if (
-            image.will_recur
-            and random_state(self.device) == before
-            and self.make_room(features.nbytes + 128)
-        ):
-            self.unwritten[file] = features.clone()
+        size = sum(tensor.nbytes + 128 for tensor in features.values())
+        if image.will_recur and random_state(self.device) == before and self.make_room(size):
+            self.unwritten[file] = cloned(features)
             self.writer.submit(self.write, file)
         return features
 
-    def folder_for(self, encode: Callable[[ImageInput], Tensor]) -> Path | None:
+    def folder_for(self, encode: Callable[[ImageInput], Features]) -> Path | None:
         """The test image shows any change of code, kernel or precision.
 
         None if `encode` is random.
@@ -112,18 +109,18 @@ class FeatureCache:
             is_random = random_state(self.device) != before
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        return None if is_random else self.root / digest([features], self.key)
+        return None if is_random else self.root / digest(features.values(), self.key)
 
-    def read(self, file: Path) -> Tensor | None:
+    def read(self, file: Path) -> Features | None:
         """A file that is damaged, say by a power cut, fails its checksum and is a miss."""
         features = self.unwritten.get(file)
         if features is not None:
-            return features.clone()
+            return cloned(features)
         with suppress(OSError, SafetensorError):
             content = file.read_bytes()
             if xxhash.xxh3_64_digest(content[8:]) == content[:8]:
                 os.utime(file)  # it is in use
-                return load(content[8:])["features"]
+                return load(content[8:])
         return None
 
     def make_room(self, size: int) -> bool:
@@ -152,7 +149,7 @@ class FeatureCache:
     def write(self, file: Path) -> None:
         draft = file.with_name(f".{uuid.uuid4().hex}")
         try:
-            content = save({"features": self.unwritten[file].cpu().contiguous()})
+            content = save({name: tensor.cpu() for name, tensor in self.unwritten[file].items()})
             file.parent.mkdir(exist_ok=True)
             draft.write_bytes(xxhash.xxh3_64_digest(content) + content)
             os.replace(draft, file)
@@ -164,6 +161,11 @@ class FeatureCache:
 
     def close(self) -> None:
         self.writer.shutdown()
+
+
+def cloned(features: Features) -> Features:
+    """So that nothing which is done to a batch can change an entry."""
+    return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in features.items()}
 
 
 def age_and_size(file: Path) -> tuple[float, int, Path] | None:

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from vlm_ddp.inputs import MicroBatch
+from vlm_ddp.inputs.packing import Packed
+from vlm_ddp.nets import model_files, prefix
 from vlm_ddp.nets.backbone import Backbone
 
 
@@ -48,13 +52,17 @@ def generate(
     A sharded model must be called equally often on all ranks. So with `any_rank`, a rank that is
     done goes on decoding one row, and discards it, for as long as any rank has an open answer.
     """
-    decoding = model.family.decoding(batch.prompts, model.encode_images(batch))
-    logits = next(decoding)
+    assert batch.prompts is not None
+    arguments = model.arguments(batch, batch.prompts, model.encode_images(batch))
+    if not isinstance(batch.prompts, Packed):
+        return generate_padded(model, batch, arguments, stop, sampling, synced=bool(any_rank))
+    decoding = prefix.decoding(model.net, batch.prompts, arguments)
+    hidden = next(decoding)
     answers: list[list[int]] = [[] for _ in batch.indices]
-    open_answers = list(range(len(answers)))  # the answer in each row of the logits
+    open_answers = list(range(len(answers)))  # the answer in each row
     while True:
         seeds = [(batch.indices[n], len(answers[n])) for n in open_answers]
-        tokens = sampling.choose(logits, seeds or [(0, 0)])
+        tokens = sampling.choose(model.logits(hidden), seeds or [(0, 0)])
         open_rows = []
         for row, (n, token) in enumerate(zip(open_answers, tokens.tolist(), strict=False)):
             answers[n].append(token)
@@ -66,4 +74,48 @@ def generate(
         if not goes_on:
             return answers
         kept = torch.tensor(open_rows or [0], device=tokens.device)
-        logits = decoding.send((kept, tokens[kept]))
+        hidden = decoding.send((kept, tokens[kept]))
+
+
+def generate_padded(
+    model: Backbone,
+    batch: MicroBatch,
+    arguments: dict[str, Any],
+    stop: set[int],
+    sampling: Sampling,
+    synced: bool,
+) -> list[list[int]]:
+    """The model's own `generate`. We choose each token, and say when each answer has ended."""
+    indices, room = batch.indices or [0], batch.room or [1]  # a dummy has one row
+    answers: list[list[int]] = [[] for _ in indices]
+    settings = model_files.greedy_decoding(model.net, max(room)).to_diff_dict()
+    start = settings.pop("forced_bos_token_id", None)  # Florence-2's answers open with it
+    if start is not None:
+        opening = [settings["decoder_start_token_id"], start]
+        arguments["decoder_input_ids"] = torch.tensor([opening] * len(indices), device=model.device)
+
+    def is_open(n: int) -> bool:
+        return not answers[n] or (answers[n][-1] not in stop and len(answers[n]) < room[n])
+
+    def choose(ids: Tensor, logits: Tensor) -> Tensor:
+        if start is not None:
+            logits[:, start] = -torch.inf  # the model can loop on it
+        tokens = sampling.choose(logits, [(i, len(a)) for i, a in zip(indices, answers, strict=True)])
+        for n, token in enumerate(tokens.tolist()):
+            if is_open(n):
+                answers[n].append(token)
+        return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
+
+    def ended(ids: Tensor, scores: Tensor, **_: Any) -> Tensor:
+        return torch.tensor([not is_open(n) for n in range(len(answers))], device=ids.device)
+
+    kept = {name: settings.get(name) for name in ("pad_token_id", "decoder_start_token_id")}
+    own_settings = model.net.generation_config  # whose beams and bans would fill in for ours
+    model.net.generation_config = GenerationConfig(**kept, max_new_tokens=max(room) + 1)
+    try:
+        model.net.generate(
+            **arguments, logits_processor=[choose], stopping_criteria=[ended], synced_gpus=synced
+        )
+    finally:
+        model.net.generation_config = own_settings
+    return answers[: len(batch.indices)]

@@ -7,12 +7,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from vlm_ddp.inputs import PromptEncoder
+from vlm_ddp.inputs import PromptEncoder, resolution
+from vlm_ddp.inputs.chat import ChatEncoder
+from vlm_ddp.inputs.without_chat import PlainEncoder
 from vlm_ddp.inputs.prompts import REMEMBERED
 from vlm_ddp.inputs.resolution import Resolution
-from vlm_ddp.nets import adapters, attention, families, model_files
+from vlm_ddp.nets import adapters, families, model_files
 from vlm_ddp.nets.backbone import Backbone
 from vlm_ddp.nets.model_files import ModelFiles
+from vlm_ddp.util.errors import UserError
 
 Model = TypeVar("Model", bound=Backbone)
 
@@ -38,18 +41,24 @@ class PromptOptions:
 def load_encoder(files: ModelFiles, options: PromptOptions | None = None) -> PromptEncoder:
     options = options or PromptOptions()
     config = files.config()
+    families.check_takes_images(config)
     family = families.of(config)
     if options.processor:
         processor = model_files.find_processor(options.processor, config)
     else:
         processor = files.processor()
-    resolution = Resolution(options.image_size, options.min_pixels, options.max_pixels)
-    family.set_resolution(processor, config, resolution)
+    if not hasattr(processor, "tokenizer") or not hasattr(processor, "image_processor"):
+        raise UserError(f"{files.name} has no processor for both images and text")
+    wanted = Resolution(options.image_size, options.min_pixels, options.max_pixels)
+    given = dataclasses.asdict(options) | {"longest_edge": resolution.apply(processor, config, wanted)}
 
-    settings = {name: getattr(options, name) or files.info.get(name) for name in REMEMBERED}
-    encoder = family.encoder(processor, config, {k: v for k, v in settings.items() if v})
+    settings = {name: given[name] or files.info.get(name) for name in REMEMBERED}
+    has_chat = getattr(processor, "chat_template", None) and not config.is_encoder_decoder
+    encoder_class = family.encoder or (ChatEncoder if has_chat else PlainEncoder)
+    encoder = encoder_class(processor, config, {k: v for k, v in settings.items() if v})
+    encoder.marks_answers = family.marks_answers
     # Many models have spare rows of embeddings. A new token in one of those has to learn as well.
-    tokens, rows = len(processor.tokenizer), config.text_config.vocab_size
+    tokens, rows = len(processor.tokenizer), config.get_text_config(decoder=True).vocab_size
     if tokens > rows or (options.processor and tokens > len(files.processor().tokenizer)):
         encoder.vocabulary = max(tokens, rows)
     return encoder
@@ -60,15 +69,24 @@ def load_model(
     dtype: torch.dtype,
     device: torch.device,
     kernel: str = "auto",
-    family: type[families.Family] | None = None,
+    type_name: str | None = None,
     model_class: type[Model] = Backbone,  # type: ignore[assignment]
 ) -> Model:
-    """Frozen, and on the device."""
-    family = family or families.of(files.config())
-    options: dict[str, Any] = {"attn_implementation": attention.register(kernel)}
+    """Frozen, on the device, and at the highest level that is known to be exact for it."""
+    options = attention_options(kernel)
     if files.base and files.info.get("qlora"):  # so that it answers as it did in its run
-        options |= adapters.in_4_bits(family.parts, dtype, device)
-    model = model_class(model_files.load(files.root, **options), family, dtype)
+        options |= adapters.in_4_bits(files.config(), dtype, device)
+    model = model_class(model_files.load(files.root, **options), dtype, type_name)
     if files.base:
         model.lora = adapters.load(model.net, files.folder)
-    return model.requires_grad_(False).eval().place(device)
+    model.requires_grad_(False).eval().place(device)
+    if "sharing" in files.info:
+        model.use(files.info["sharing"] | {"unused": []})
+    elif model.family.tested:
+        model.set_level(model.family.highest_level)
+    return model
+
+
+def attention_options(kernel: str) -> dict[str, Any]:
+    """For a value of --attention. By default a model uses SDPA if it can."""
+    return {"attn_implementation": "eager"} if kernel == "eager" else {}

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vlm_ddp.nets import downloads, microsoft_layout
+from vlm_ddp.nets import downloads, families, microsoft_layout
 from vlm_ddp.nets.downloads import SMALL_FILES, digest, weight_files
 from vlm_ddp.util import checkpoint_format, storage
 from vlm_ddp.util.checkpoint_format import INFO, KEPT_BASE, STATE, read_info, read_json
@@ -195,6 +195,11 @@ def in_native_layout(original: ModelFiles) -> ModelFiles:
     return ModelFiles(original.name, folder, converted=True, revision=original.revision)
 
 
+def auto_class(config: hf.PretrainedConfig) -> Any:
+    takes_images = families.takes_images(config)
+    return hf.AutoModelForImageTextToText if takes_images else hf.AutoModelForCausalLM
+
+
 def load(
     files: ModelFiles,
     dtype: torch.dtype | str = "auto",
@@ -203,9 +208,7 @@ def load(
     **options: Any,
 ) -> hf.PreTrainedModel:
     """In the stored precision, its tensors are only mapped from the files, not copied."""
-    if kind is None:
-        has_tower = "vision_config" in read_json(files.folder / "config.json")
-        kind = hf.AutoModelForImageTextToText if has_tower else hf.AutoModelForCausalLM
+    kind = kind or auto_class(files.config())
     try:
         net, report = kind.from_pretrained(
             files.folder,
@@ -254,7 +257,8 @@ def save(
 
 def configs(config: hf.PretrainedConfig) -> list[hf.PretrainedConfig]:
     """A model's config, and those of its towers."""
-    return [config, *(getattr(config, name) for name in config.sub_configs)]
+    parts = [getattr(config, name, None) for name in config.sub_configs]
+    return [config, *(part for part in parts if part is not None)]
 
 
 def save_head(tensors: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
@@ -278,6 +282,8 @@ def greedy_decoding(net: hf.PreTrainedModel, max_new_tokens: int) -> hf.Generati
     names = ("bos_token_id", "eos_token_id", "pad_token_id")
     settings = {name: getattr(net.generation_config, name) for name in names}
     if net.config.is_encoder_decoder:
+        settings["decoder_start_token_id"] = net.generation_config.decoder_start_token_id
+    if net.config.model_type == "florence2":
         bos = net.config.text_config.bos_token_id
         settings["decoder_start_token_id"] = net.config.text_config.decoder_start_token_id
         settings |= {"forced_bos_token_id": bos, "bad_words_ids": [[bos, bos]]}

@@ -13,7 +13,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
@@ -25,7 +25,8 @@ from transformers import PretrainedConfig
 from vlm_ddp.parallel.ranks import Ranks
 from vlm_ddp.util.errors import UserError
 
-# Each rank computes some heads, or a part of the MLP. The next layer adds their results up.
+# Each rank computes some heads, or a part of the MLP. The next layer adds their results up. These
+# names are for a model that has no plan of its own.
 BY_OUTPUT = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "fc1"}
 BY_INPUT = {"o_proj", "out_proj", "down_proj", "fc2"}
 
@@ -35,14 +36,15 @@ class Plan:
     place: Callable[..., object]  # moves the model, or one module of it, to a device
     language_layers: list[nn.Module]
     vision_layers: list[nn.Module] = field(default_factory=list)
+    split_styles: dict[str, str] = field(default_factory=dict)  # the model's tensor-parallel plan
     kept_whole: set[nn.Parameter] = field(default_factory=set)
 
 
 def check(config: PretrainedConfig, world_size: int, tensor_parallel: int) -> None:
     sizes = {"the number of ranks": world_size}
     split_sizes = ("attention_heads", "key_value_heads", "intermediate_size", "ffn_dim")
-    for name, value in getattr(config, "text_config", config).to_dict().items():
-        if name.endswith(split_sizes) and value:
+    for name, value in config.get_text_config().to_dict().items():
+        if name.endswith(split_sizes) and isinstance(value, int):
             sizes[f"the language model's {name}"] = value
     for name, value in sizes.items():
         if value % tensor_parallel:
@@ -72,7 +74,7 @@ def shard(model: nn.Module, plan: Plan, ranks: Ranks, parallel: str) -> nn.Modul
     for layer in plan.language_layers:
         plan.place(ranks.device, layer)
         if ranks.tensor_parallel > 1:
-            split(layer, mesh["split"])
+            split(layer, styles_for(layer, plan.split_styles), mesh["split"])
         fully_shard(layer, **options)
     for layer in plan.vision_layers:
         plan.place(ranks.device, layer)
@@ -84,21 +86,52 @@ def shard(model: nn.Module, plan: Plan, ranks: Ranks, parallel: str) -> nn.Modul
     return model
 
 
-def split(layer: nn.Module, mesh: DeviceMesh) -> None:
+def styles_for(layer: nn.Module, model_plan: dict[str, str]) -> dict[str, str]:
+    """How to split each module of a layer. An attention or MLP is split whole, or not at all."""
+    by_name = {name.removeprefix("layers.*."): style for name, style in model_plan.items()}
+    styles = {}
+    for name, _ in layer.named_modules():
+        kind = name.rpartition(".")[2]
+        if name in by_name:
+            styles[name] = by_name[name]
+        elif not model_plan and kind in BY_OUTPUT | BY_INPUT:
+            styles[name] = "colwise" if kind in BY_OUTPUT else "rowwise"
+    known = ("colwise", "rowwise", "replicated_with_grad_allreduce")
+    whole = {name.rpartition(".")[0] for name, style in styles.items() if style not in known}
+    return {name: style for name, style in styles.items() if name.rpartition(".")[0] not in whole}
+
+
+def split(layer: nn.Module, styles: dict[str, str], mesh: DeviceMesh) -> None:
     """Of an adapter's two matrices, the one that touches the split side is split with it."""
     plan: dict[str, ParallelStyle] = {}
-    for name, module in layer.named_modules():
-        kind = name.rpartition(".")[2]
-        if kind not in BY_OUTPUT | BY_INPUT:
+    for name, style_name in styles.items():
+        module = layer.get_submodule(name)
+        if style_name == "replicated_with_grad_allreduce":
+            module.forward = partial(with_summed_gradients, module, module.forward, mesh)
             continue
-        style = ColwiseParallel if kind in BY_OUTPUT else RowwiseParallel
+        style = ColwiseParallel if style_name == "colwise" else RowwiseParallel
         if isinstance(module, LoraLayer):
-            side = "lora_B" if kind in BY_OUTPUT else "lora_A"
+            side = "lora_B" if style_name == "colwise" else "lora_A"
             plan[f"{name}.base_layer"] = style()
             plan[f"{name}.{side}.default"] = style()
         else:
             plan[name] = style()
-    parallelize_module(layer, mesh, plan, src_data_rank=None)  # all have loaded the same weights
+    if plan:
+        parallelize_module(layer, mesh, plan, src_data_rank=None)  # all have the same weights
+
+
+def with_summed_gradients(
+    module: nn.Module, forward: Callable[..., Tensor], mesh: DeviceMesh, *args: Tensor
+) -> Tensor:
+    """For a norm over each head. A rank sees only its own heads, so its gradient is a part."""
+    weights = dict(module.named_parameters(recurse=False))
+    try:
+        for name, weight in weights.items():
+            copy = DTensor.from_local(weight, mesh, [Replicate()], run_check=False)
+            module._parameters[name] = copy.to_local(grad_placements=[Partial()])  # type: ignore[assignment]
+        return forward(*args)
+    finally:
+        module._parameters.update(weights)
 
 
 @contextmanager

@@ -22,6 +22,7 @@ def write(folder: Path, info: dict[str, Any], step: int | None, scores: dict[str
         "answers": sees and not has("task_*"),
         "chats": has("chat_template.*"),
         "auto": "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM",
+        "two_stacks": not has("chat_template.*"),
         "prompt": any_question,
         "max_new_tokens": 128,
     }

@@ -129,6 +129,11 @@ class Run(Progress):
         self.ledger.check_unchanged(train_set)
         return start.continued_in(self.checkpoint, args.use_lora)
 
+    def known_sharing(self) -> dict[str, Any] | None:
+        """What the check at the start found, if this resumes a run with the same --sharing."""
+        same = self.saved.get("settings", {}).get("sharing") == self.args.sharing
+        return self.saved.get("sharing") if same else None
+
     def last_epoch(self) -> int:
         """The epoch that the last step lies in, counted from 0."""
         steps_per_epoch = math.ceil(self.epoch_size / self.global_batch)
@@ -268,6 +273,7 @@ class Run(Progress):
             "settings": flags.settings(self.args),
             "identity": self.identity,
             "revisions": self.revisions,
+            "sharing": self.info.get("sharing"),
             "data_format": self.data_format,
             "optimizer": optimizer_state.kind(optimizer),
             "total_steps": self.total_steps,

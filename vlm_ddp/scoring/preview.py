@@ -12,7 +12,7 @@ from tokenizers.decoders import DecodeStream
 
 from vlm_ddp.dataset import Example, Examples, splits
 from vlm_ddp.inputs import ImageInput, PromptEncoder, micro_batch
-from vlm_ddp.inputs.prompts import Tokens
+from vlm_ddp.inputs.prompts import MEDIA, Tokens
 from vlm_ddp.scoring import html
 from vlm_ddp.util import console
 from vlm_ddp.util.console import log
@@ -58,7 +58,7 @@ def measure(examples: Examples, encoder: PromptEncoder) -> list[Group]:
 def encode(examples: list[Example], encoder: PromptEncoder) -> Group:
     images = [encoder.open(media) for media in examples[0].images]
     for image in images:
-        image.pixels = None  # hundreds of them would take gigabytes
+        image.tensors = {}  # hundreds of them would take gigabytes
     group = Group(examples[0], [], [])
     for example in examples:
         encoded = micro_batch.encode(encoder, 0, example, images, loss=True, generate=0)
@@ -94,22 +94,29 @@ def section(name: str, examples: Examples, encoder: PromptEncoder) -> dict[str, 
     for group in sorted(groups, key=lambda group: not group.shortened)[:SHOWN_IMAGES]:
         pictures: list[str] = []
         for media in group.first.images:
-            pictures += map(html.embedded, tiles(encoder.open(media), encoder))
+            pictures += map(html.embedded, tiles(encoder.open(media, keep_source=True), encoder))
         texts = [(Path(where).name, s.cut, runs(s, encoder)) for where, s in group.sequences[:8]]
         shown.append((pictures, texts))
     return {"name": name, "facts": facts, "images": shown}
 
 
 def tiles(image: ImageInput, encoder: PromptEncoder) -> list[Image.Image]:
-    """Undo the normalisation of the very tensor that the vision tower takes."""
-    settings, pixels = encoder.processor.image_processor, image.pixels
-    assert pixels is not None
-    if image.grid:  # Qwen2-VL's come as a list of patches, in squares of `merge` by `merge`
-        depth, rows, columns = image.grid
+    """Undo the normalisation of the very tensor that the vision tower takes, where we know how."""
+    settings = encoder.processor.image_processor
+    pixels = image.tensors.get("pixel_values", image.tensors.get("pixel_values_videos"))
+    grid = image.tensors.get(f"{image.modality}_grid_thw")
+    if pixels is not None and pixels.ndim == 2 and grid is not None:
+        # Qwen's come as a list of patches, in squares of `merge` by `merge`.
+        depth, rows, columns = grid[0].tolist()
         merge, patch = settings.merge_size, settings.patch_size
         shape = (depth, rows // merge, columns // merge, merge, merge, 3, -1, patch, patch)
         pixels = pixels.view(shape)[..., 0, :, :].permute(0, 5, 1, 3, 6, 2, 4, 7)
         pixels = pixels.reshape(depth, 3, rows * patch, columns * patch)
+    elif pixels is not None and pixels.ndim > 3 and pixels.shape[-3] == 3 and grid is None:
+        pixels = pixels.flatten(0, -4)
+    else:  # what the processor was given
+        assert image.source is not None
+        return [image.source] if isinstance(image.source, Image.Image) else image.source.images
     mean, deviation = torch.tensor(settings.image_mean), torch.tensor(settings.image_std)
     values = 255 * (pixels.movedim(1, -1) * deviation + mean)
     return [Image.fromarray(tile) for tile in values.round().clamp(0, 255).byte().numpy()]
@@ -117,7 +124,7 @@ def tiles(image: ImageInput, encoder: PromptEncoder) -> list[Image.Image]:
 
 def runs(sequence: Tokens, encoder: PromptEncoder) -> list[tuple[list[str], str]]:
     """Runs of tokens of one kind, each token as its own text."""
-    is_image = sequence.ids == encoder.image_token
+    is_image = sequence.kinds >= MEDIA
     kinds = np.select([is_image, sequence.trains], ["image", "trains"], "read").tolist()
     stream = DecodeStream(skip_special_tokens=False)  # a character may take several tokens
     tokenizer = encoder.tokenizer.backend_tokenizer
