@@ -1,103 +1,11 @@
-"""Models of the real classes with random weights: tiny ones to test, and real sizes to time."""
+"""Florence-2, SmolVLM, LLaVA and Qwen2-VL."""
 
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 import transformers as hf
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from vlm_ddp.synthetic import demo, shapes
-from vlm_ddp.util import storage
-from vlm_ddp.util.errors import UserError
-
-ConfigAndProcessor = tuple[hf.PreTrainedConfig, hf.ProcessorMixin]
-
-
-def turns(user: str, assistant: str, image: str, prompt: str, video: str = "") -> str:
-    """A chat template. In `user` and `assistant`, {} stands for the content.
-
-    A system turn looks like a user's.
-    """
-
-    def output(expression: str) -> str:
-        return "{{ " + expression + " }}"
-
-    part = f"c.text if c.type == 'text' else {image!r} if c.type == 'image' else {video!r}"
-    content = (
-        "{% if m.content is string %}{{ m.content }}{% else %}{% for c in m.content %}"
-        + output(part)
-        + "{% endfor %}{% endif %}"
-    )
-
-    def turn(shape: str) -> str:
-        return content.join(output(repr(side)) for side in shape.split("{}"))
-
-    return (
-        "{% for m in messages %}{% if m.role == 'assistant' %}"
-        + turn(assistant)
-        + "{% else %}"
-        + turn(user)
-        + "{% endif %}{% endfor %}{% if add_generation_prompt %}"
-        + output(repr(prompt))
-        + "{% endif %}"
-    )
-
-
-def tokenizer(
-    corpus: Iterable[str], specials: list[str], frame: str = "$A", **named: Any
-) -> hf.PreTrainedTokenizerFast:
-    """Byte-level BPE learnt from `corpus`, so that similar texts have a realistic length."""
-    core = Tokenizer(models.BPE())
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    basics = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=600, special_tokens=basics, initial_alphabet=alphabet, show_progress=False
-    )
-    core.train_from_iterator(corpus, trainer)
-    core.add_special_tokens(specials)
-    core.post_processor = processors.TemplateProcessing(
-        single=frame, special_tokens=[("<s>", 0), ("</s>", 2)]
-    )
-    names = {
-        "bos_token": "<s>",
-        "pad_token": "<pad>",
-        "eos_token": "</s>",
-        "unk_token": "<unk>",
-        "mask_token": "<mask>",
-    }
-    return hf.PreTrainedTokenizerFast(tokenizer_object=core, **names | named)
-
-
-def llama(text_tokenizer: hf.PreTrainedTokenizerFast, tiny: bool) -> dict[str, Any]:
-    return {
-        "model_type": "llama",
-        "vocab_size": len(text_tokenizer) if tiny else 49280,
-        "hidden_size": 32 if tiny else 576,
-        "intermediate_size": 48 if tiny else 1536,
-        "num_hidden_layers": 2 if tiny else 30,
-        "num_attention_heads": 4 if tiny else 9,
-        "num_key_value_heads": 2 if tiny else 3,
-        "max_position_embeddings": 512 if tiny else 8192,
-        "initializer_range": 0.1 if tiny else 0.02,
-        "bos_token_id": 0,
-        "pad_token_id": 1,
-        "eos_token_id": text_tokenizer.eos_token_id,
-    }
-
-
-def vit(tiny: bool) -> dict[str, Any]:
-    return {
-        "hidden_size": 16 if tiny else 768,
-        "intermediate_size": 32 if tiny else 3072,
-        "num_hidden_layers": 2 if tiny else 12,
-        "num_attention_heads": 2 if tiny else 12,
-        "image_size": 32 if tiny else 512,
-        "patch_size": 8 if tiny else 16,
-    }
+from vlm_ddp.nets.random_models.parts import ConfigAndProcessor, llama, tokenizer, turns, vit
 
 
 def smolvlm(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
@@ -274,39 +182,3 @@ def florence2(corpus: Iterable[str], tiny: bool, grown: bool = False) -> ConfigA
         text_config=text, vision_config=vision, image_token_id=text_tokenizer.image_token_id
     )
     return config, hf.Florence2Processor(image_processor, text_tokenizer)
-
-
-BUILDERS: dict[str, Callable[..., ConfigAndProcessor]] = {
-    "florence2": florence2,
-    "smolvlm": smolvlm,
-    "smolvlm2": smolvlm2,
-    "llava": llava,
-    "qwen2_vl": qwen2_vl,
-}
-
-
-def write(
-    family: str, folder: Path, corpus: Iterable[str], tiny: bool = False, **options: bool
-) -> Path:
-    config, processor = BUILDERS[family](corpus, tiny, **options)
-    torch.manual_seed(0)
-    net = hf.AutoModelForImageTextToText.from_config(config)
-    net.to(torch.float32 if tiny else torch.bfloat16).save_pretrained(folder)
-    processor.save_pretrained(folder)
-    return folder
-
-
-def small(family: str) -> Path:
-    """`--model random:FAMILY`. Its tokenizer knows the words of the drawn datasets."""
-    if family not in BUILDERS:
-        raise UserError(f"there is no model random:{family}, only {', '.join(BUILDERS)}")
-    words = [*shapes.COLOURS, *shapes.SHAPES, *shapes.CORNERS, *shapes.WORDS, *demo.CITIES.split()]
-    corpus = ["What does the image describe? What is the text in the image? A in the corner."]
-    corpus += ["Locate the objects with category name in the image. What colour is the shape?"]
-    for word in words:
-        corpus += [word, " " + word]
-    options = {"grown": True} if family == "florence2" else {}
-    key = repr((family, corpus)).encode() + Path(__file__).read_bytes()
-    return storage.cached_folder(
-        "new_models", key, lambda folder: write(family, folder, corpus, tiny=True, **options)
-    )
