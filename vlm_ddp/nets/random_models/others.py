@@ -34,12 +34,14 @@ def mistral3(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
     rope = {
         "rope_type": "yarn",
         "rope_theta": 100.0,
-        "factor": 32.0,
+        "factor": 64.0,
         "original_max_position_embeddings": 32,
         "llama_4_scaling_beta": 0.1,
     }
     config = hf.Mistral3Config(
-        text_config=decoder(text_tokenizer, "ministral3", rope_parameters=rope),
+        text_config=decoder(
+            text_tokenizer, "ministral3", rope_parameters=rope, max_position_embeddings=2048
+        ),
         vision_config=vit(tiny=True) | {"model_type": "pixtral", "image_size": 256},
         image_token_index=processor.image_token_id,
     )
