@@ -274,7 +274,9 @@ class Collator(Dataset):
             seed_generators(self.args.seed, epoch, key)  # so a clip's frames all change alike
             return augment(image, self.args, has_boxes)
 
-        return self.encoder.open(media, key, augmented if self.training else None, self.level == "none")
+        return self.encoder.open(
+            media, key, augmented if self.training else None, self.level == "none"
+        )
 
     def will_recur(self, index: int, epoch: int) -> bool:
         """Whether the same pixels may come again, so that their features are worth caching."""
@@ -303,7 +305,9 @@ class Collator(Dataset):
 
     def collate(self, chunk: list[Encoded]) -> MicroBatch:
         """At the level `prefix` this is one row, with each distinct image once: see packing.py."""
-        return micro_batch.assemble(self.encoder, self.level, chunk, self.loss, self.generate, self.needs_image)
+        return micro_batch.assemble(
+            self.encoder, self.level, chunk, self.loss, self.generate, self.needs_image
+        )
 
     def with_dummies(self, batches: list[MicroBatch], count: int) -> list[MicroBatch]:
         """Fill up to `count` with micro-batches that have zero loss."""

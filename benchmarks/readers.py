@@ -98,9 +98,7 @@ def main() -> None:
     args = parser.parse_args()
     print(
         "| rows | file | read | `datasets` | read and index | epoch order | image check | "
-        "peak GB |\n"
-        + "| --- " * 8
-        + "|"
+        "peak GB |\n" + "| --- " * 8 + "|"
     )
     for count in args.rows:
         with tempfile.TemporaryDirectory() as folder:

@@ -223,7 +223,12 @@ def text_bytes(example: Example) -> tuple[int, int]:
 def shape_of(example: Example) -> Hashable:
     """Where it has text and images. A chat template takes or refuses all of one shape alike."""
     turns = [tuple(map(bool, question.split(IMAGE))) for question, _ in example.turns]
-    return (bool(example.system), any("</think>" in answer for _, answer in example.turns), *turns, *map(type, example.images))
+    return (
+        bool(example.system),
+        any("</think>" in answer for _, answer in example.turns),
+        *turns,
+        *map(type, example.images),
+    )
 
 
 def byte_counts(chunks: Sequence[pa.StructArray], name: str = "bytes") -> np.ndarray:

@@ -175,7 +175,9 @@ class ChatEncoder(PromptEncoder):
             end = self.end_of_turn(rest)
             lead = whole[prompt_end:answer_start]
             # LLaVA's template has no end-of-turn token. Without one, a model never learns to stop.
-            turns.append(Turn(as_parts(whole[done:prompt_end]), lead, end or self.tokenizer.eos_token))
+            turns.append(
+                Turn(as_parts(whole[done:prompt_end]), lead, end or self.tokenizer.eos_token)
+            )
             done = len(whole) - len(rest) + len(end)
         return Outline(turns, as_parts(prompts[-1]))
 
@@ -251,7 +253,12 @@ class ChatEncoder(PromptEncoder):
         for number, turn in enumerate(outline.turns):
             frame, words = (FIXED, PROMPT) if number in example.untrained else (ANSWER, ANSWER)
             answer = Piece(example.turns[number][1], words, True)
-            pieces += [*filled(turn.prompt), Piece(turn.lead, frame), answer, Piece(turn.end, frame)]
+            pieces += [
+                *filled(turn.prompt),
+                Piece(turn.lead, frame),
+                answer,
+                Piece(turn.end, frame),
+            ]
         return self.with_images(*self.tokenize(pieces), images)
 
     def encode(self, example: Example, images: list[ImageInput]) -> list[Tokens]:

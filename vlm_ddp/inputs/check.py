@@ -49,7 +49,10 @@ def check_prompt_format(examples: Examples, encoder: PromptEncoder, announce: bo
                 example = Example(media, ((IMAGE * len(media) + "Why?", ""),), ())
                 images = [encoder.open(one, keep_source=True) for one in media]
                 ours = encoder.prompt(example, images)
-                if not ours.cut and encoder.processor_ids(example, images) not in (None, ours.ids.tolist()):
+                if not ours.cut and encoder.processor_ids(example, images) not in (
+                    None,
+                    ours.ids.tolist(),
+                ):
                     raise UserError(
                         f"the processor of this {encoder.config.model_type} model writes an image's "
                         "tokens in a way that depends on the text around it, which is not supported"

@@ -81,7 +81,9 @@ def media_tensors(sequences: Sequence[Tokens], encoder: PromptEncoder) -> dict[s
     if len(sequences[0].images) > 1:  # only the processor knows how to join an example's images
         of_one = encoder.media_of(encoder.process_together(sequences[0].images))
         return {name: torch.cat([value] * len(sequences)) for name, value in of_one.items()}
-    return {name: torch.cat([image.tensors[name] for image in images]) for name in images[0].tensors}
+    return {
+        name: torch.cat([image.tensors[name] for image in images]) for name in images[0].tensors
+    }
 
 
 def layout(images: list[ImageInput]) -> object:

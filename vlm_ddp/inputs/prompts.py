@@ -179,7 +179,9 @@ class PromptEncoder(ABC):
             if change:
                 image = change(image)
             if self.image_fit:
-                grey = tuple(int(255 * value) for value in self.processor.image_processor.image_mean)
+                grey = tuple(
+                    int(255 * value) for value in self.processor.image_processor.image_mean
+                )
                 image = squared(image, self.image_fit, grey)
             if self.longest_edge and max(image.size) > self.longest_edge:
                 image = ImageOps.contain(image, (self.longest_edge, self.longest_edge))
@@ -278,7 +280,9 @@ class PromptEncoder(ABC):
     @cached_property
     def largest_image(self) -> ImageInput:
         side = self.longest_edge or 2048
-        return replace(self.process(Image.new("RGB", (side, side), "white")), tensors={}, source=None)
+        return replace(
+            self.process(Image.new("RGB", (side, side), "white")), tensors={}, source=None
+        )
 
     @cached_property
     def largest_clip(self) -> ImageInput:

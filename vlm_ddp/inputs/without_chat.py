@@ -46,7 +46,9 @@ class PlainEncoder(PromptEncoder):
         ids = inputs["input_ids"][0].tolist() if "input_ids" in inputs else []
         before, found, after = self.tokenizer.decode(ids[self.image_length(ids) :]).partition(PROBE)
         if not found:
-            raise UserError(f"the processor of this {self.config.model_type} model takes no question")
+            raise UserError(
+                f"the processor of this {self.config.model_type} model takes no question"
+            )
         if not self.config.is_encoder_decoder:  # the answer comes before the end
             after = after.rstrip(" ").removesuffix(self.end)
         return before, after
@@ -80,7 +82,9 @@ class PlainEncoder(PromptEncoder):
     def check_shape(self, example: Example) -> None:
         model = f"a {self.config.model_type} model"
         if len(example.images) > self.max_images:
-            raise BadRow(f"it has {len(example.images)} images, and {model} takes {self.max_images}")
+            raise BadRow(
+                f"it has {len(example.images)} images, and {model} takes {self.max_images}"
+            )
         first, *later = (question for question, _ in example.turns)
         if not self.cuts_questions and IMAGE in first.strip(IMAGE) + "".join(later):
             raise BadRow(

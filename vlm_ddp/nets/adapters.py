@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, PretrainedConfig, PreTrainedModel
 
 from vlm_ddp.nets import model_files
-from vlm_ddp.nets.trainable import find_parts, embedding_names, is_within
+from vlm_ddp.nets.trainable import embedding_names, find_parts, is_within
 from vlm_ddp.util import extras
 from vlm_ddp.util.errors import UserError
 

@@ -90,7 +90,9 @@ def attend(
     queries = query.split([len(mask) // repeats for mask in masks], dim=2)
     columns = [mask.shape[1] for mask in masks]
     outputs = []
-    for q, k, v, mask in zip(queries, key.split(columns, 2), value.split(columns, 2), masks, strict=True):
+    for q, k, v, mask in zip(
+        queries, key.split(columns, 2), value.split(columns, 2), masks, strict=True
+    ):
         # Query heads that share a key head are stacked as rows, so that keys are not copied.
         output = kernel(q.reshape(1, heads // repeats, -1, q.shape[-1]), k, v, mask, dropout, scale)
         outputs.append(output.reshape(1, heads, -1, output.shape[-1]).transpose(1, 2))

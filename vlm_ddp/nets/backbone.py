@@ -19,13 +19,23 @@ from transformers import PreTrainedModel
 from vlm_ddp.inputs import ImageInput, MicroBatch
 from vlm_ddp.inputs.packing import Packed
 from vlm_ddp.inputs.padding import Padded
-from vlm_ddp.nets import attention, families, feature_cache, image_features, prefix, recurrent, trainable
+from vlm_ddp.nets import (
+    attention,
+    families,
+    feature_cache,
+    image_features,
+    prefix,
+    recurrent,
+    trainable,
+)
 from vlm_ddp.nets.image_features import Features
 from vlm_ddp.parallel import layers, sharding
 
 
 class Backbone(nn.Module):
-    def __init__(self, net: PreTrainedModel, dtype: torch.dtype, type_name: str | None = None) -> None:
+    def __init__(
+        self, net: PreTrainedModel, dtype: torch.dtype, type_name: str | None = None
+    ) -> None:
         """`type_name` is that of the token types which the model takes, if any."""
         super().__init__()
         self.net = net
@@ -35,7 +45,9 @@ class Backbone(nn.Module):
         self.parts = trainable.find_parts(net)
         self.lora: peft.LoraConfig | None = None
         self.cache: feature_cache.FeatureCache | None = None
-        self.trained: set[str] = set()  # the parts with a weight that trains, as of `train` or `eval`
+        self.trained: set[str] = (
+            set()
+        )  # the parts with a weight that trains, as of `train` or `eval`
 
         self.level = "none"
         self.one_at_a_time = False  # even padding changes its results
@@ -91,7 +103,9 @@ class Backbone(nn.Module):
         return features
 
     def trained_features(self, images: list[ImageInput]) -> list[Features]:
-        shapes = {(len(image.tokens), *(t.shape for t in image.tensors.values())) for image in images}
+        shapes = {
+            (len(image.tokens), *(t.shape for t in image.tensors.values())) for image in images
+        }
         if len(shapes) == 1:
             return image_features.split(image_features.compute(self.net, images), len(images))
         return [image_features.compute(self.net, [image]) for image in images]

@@ -31,7 +31,9 @@ def speed_up(model: Backbone, kernel: str, split_layers: bool = False) -> None:
         AttentionInterface.register("products", unpacked_attention)
         AttentionMaskInterface.register("products", sdpa_mask)
         model.kernel = attention_by_products
-        if model.family.tested or not model.parts.vision:  # others may need more than plain attention
+        if (
+            model.family.tested or not model.parts.vision
+        ):  # others may need more than plain attention
             set_attention(model.net, "products")
             model.plain_attention = "products"
         model.set_level(model.level)
@@ -71,7 +73,11 @@ def unpacked_attention(
         arguments = (module, query, key, value, attention_mask)
         return sdpa_attention_forward(*arguments, dropout, scaling, is_causal, **others)
     repeats = query.shape[1] // key.shape[1]
-    query, key, value = query.to(value), repeat_kv(key.to(value), repeats), repeat_kv(value, repeats)
+    query, key, value = (
+        query.to(value),
+        repeat_kv(key.to(value), repeats),
+        repeat_kv(value, repeats),
+    )
     scale = scaling or query.shape[-1] ** -0.5
     if attention_mask is not None and attention_mask.dtype == torch.bool:
         # A row of padding sees nothing. With minus infinity throughout, its softmax would be NaN.

@@ -165,7 +165,10 @@ class FeatureCache:
 
 def cloned(features: Features) -> Features:
     """So that nothing which is done to a batch can change an entry."""
-    return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in features.items()}
+    return {
+        name: tensor.clone(memory_format=torch.contiguous_format)
+        for name, tensor in features.items()
+    }
 
 
 def age_and_size(file: Path) -> tuple[float, int, Path] | None:

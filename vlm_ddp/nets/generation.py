@@ -100,7 +100,9 @@ def generate_padded(
     def choose(ids: Tensor, logits: Tensor) -> Tensor:
         if start is not None:
             logits[:, start] = -torch.inf  # the model can loop on it
-        tokens = sampling.choose(logits, [(i, len(a)) for i, a in zip(indices, answers, strict=True)])
+        tokens = sampling.choose(
+            logits, [(i, len(a)) for i, a in zip(indices, answers, strict=True)]
+        )
         for n, token in enumerate(tokens.tolist()):
             if is_open(n):
                 answers[n].append(token)

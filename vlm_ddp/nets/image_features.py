@@ -71,7 +71,9 @@ def flat(name: str, value: Any) -> Features:
 def nested(features: Features, name: str) -> Any:
     if name in features:
         return features[name]
-    numbers = {int(key[len(name) + 1 :].split(".")[0]) for key in features if key.startswith(name + ".")}
+    numbers = {
+        int(key[len(name) + 1 :].split(".")[0]) for key in features if key.startswith(name + ".")
+    }
     return [nested(features, f"{name}.{number}") for number in sorted(numbers)]
 
 
@@ -105,7 +107,9 @@ def join(parts: list[Features]) -> SimpleNamespace:
         else:
             features |= flat(name, [item for value in values for item in value])
     fields = {key.split(".")[0] for key in features}
-    return SimpleNamespace(**{name: nested(features, name) for name in fields}, last_hidden_state=None)
+    return SimpleNamespace(
+        **{name: nested(features, name) for name in fields}, last_hidden_state=None
+    )
 
 
 def as_arguments(

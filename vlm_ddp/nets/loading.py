@@ -9,9 +9,9 @@ import torch
 
 from vlm_ddp.inputs import PromptEncoder, resolution
 from vlm_ddp.inputs.chat import ChatEncoder
-from vlm_ddp.inputs.without_chat import PlainEncoder
 from vlm_ddp.inputs.prompts import REMEMBERED
 from vlm_ddp.inputs.resolution import Resolution
+from vlm_ddp.inputs.without_chat import PlainEncoder
 from vlm_ddp.nets import adapters, families, model_files
 from vlm_ddp.nets.backbone import Backbone
 from vlm_ddp.nets.model_files import ModelFiles
@@ -50,7 +50,9 @@ def load_encoder(files: ModelFiles, options: PromptOptions | None = None) -> Pro
     if not hasattr(processor, "tokenizer") or not hasattr(processor, "image_processor"):
         raise UserError(f"{files.name} has no processor for both images and text")
     wanted = Resolution(options.image_size, options.min_pixels, options.max_pixels)
-    given = dataclasses.asdict(options) | {"longest_edge": resolution.apply(processor, config, wanted)}
+    given = dataclasses.asdict(options) | {
+        "longest_edge": resolution.apply(processor, config, wanted)
+    }
 
     settings = {name: given[name] or files.info.get(name) for name in REMEMBERED}
     has_chat = getattr(processor, "chat_template", None) and not config.is_encoder_decoder

@@ -49,7 +49,9 @@ class Tree:
             states.append(State() if segment.parent < 0 else replace(states[segment.parent]))
             outputs.append(forward(piece, cache=states[-1]))
         if self.states is not None:
-            after = {segment.end - 1: state for segment, state in zip(segments, states, strict=True)}
+            after = {
+                segment.end - 1: state for segment, state in zip(segments, states, strict=True)
+            }
             self.states[mixer] = State.stack([after[path[-1]] for path in self.packed.paths])
         return torch.cat(outputs, dim=1)
 

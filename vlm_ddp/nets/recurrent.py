@@ -26,7 +26,9 @@ class State:
 
     def update_conv_state(self, new: Tensor, *_: Any, conv_kernel_size: int, **__: Any) -> Tensor:
         inputs = new if self.conv is None else torch.cat([self.conv, new], dim=-1)
-        self.conv = F.pad(inputs[..., -conv_kernel_size:], (conv_kernel_size, 0))[..., -conv_kernel_size:]
+        self.conv = F.pad(inputs[..., -conv_kernel_size:], (conv_kernel_size, 0))[
+            ..., -conv_kernel_size:
+        ]
         return inputs
 
     def update_recurrent_state(self, new: Tensor, *_: Any, **__: Any) -> None:
@@ -42,7 +44,9 @@ class State:
         return 0
 
     def select(self, rows: Tensor) -> "State":
-        return State(*(None if part is None else part[rows] for part in (self.conv, self.recurrent)))
+        return State(
+            *(None if part is None else part[rows] for part in (self.conv, self.recurrent))
+        )
 
     @staticmethod
     def stack(states: list["State"]) -> "State":

@@ -13,7 +13,6 @@ from transformers.pytorch_utils import Conv1D  # GPT-2's linear layer
 from vlm_ddp.nets import families
 from vlm_ddp.util.errors import UserError
 
-
 PART_NAMES = ("vision", "projector", "language")
 PROJECTORS = re.compile(r"merger|projector|connector|aligner|adapter|resampler")
 
@@ -35,7 +34,9 @@ def find_parts(net: PreTrainedModel) -> Parts:
     paths = {module: name for name, module in net.named_modules()}
     base = net.base_model
     children = {paths[child]: child for child in base.children()}
-    towers = [path for path in children if re.search(r"vis(ion|ual)(_model|_tower|_encoder)?$", path)]
+    towers = [
+        path for path in children if re.search(r"vis(ion|ual)(_model|_tower|_encoder)?$", path)
+    ]
     tower = net.get_encoder(modality="image") if families.takes_images(net.config) else net
     vision = towers[0] if towers else "" if tower in (net, base) else paths[tower]
     if not vision:
@@ -44,7 +45,9 @@ def find_parts(net: PreTrainedModel) -> Parts:
     stacks = [path for path in children if re.search(r"(language|text)_(model|decoder)$", path)]
     language = stacks[0] if stacks else paths[net.get_decoder()]
     head = paths.get(net.get_output_embeddings())
-    projectors = [path for path in children if not is_within(vision, [path]) and path not in (language, head)]
+    projectors = [
+        path for path in children if not is_within(vision, [path]) and path not in (language, head)
+    ]
     if not is_within(language, children):  # the language model's own modules lie beside the tower
         projectors = [path for path in projectors if PROJECTORS.search(path)]
     prefix = f"{paths[base]}." if paths[base] else ""
@@ -109,7 +112,9 @@ def lora_targets(
         name for name, module in net.named_modules() if isinstance(module, nn.Linear | Conv1D)
     ]
     if "lm_head" not in patterns:  # the output layer is large, and often tied
-        linear = [name for name in linear if net.get_submodule(name) is not net.get_output_embeddings()]
+        linear = [
+            name for name in linear if net.get_submodule(name) is not net.get_output_embeddings()
+        ]
     targets = []
     for name in sorted(matching("--lora-targets", patterns, linear, parts)):
         if f"{name}.weight" not in frozen and not is_within(name, in_full):

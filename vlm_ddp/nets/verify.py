@@ -122,7 +122,9 @@ class Check:
                 loss.backward()
             total += loss.item()
         weights = model.net.named_parameters()
-        return Result(total, {name: weight.grad for name, weight in weights if weight.grad is not None})
+        return Result(
+            total, {name: weight.grad for name, weight in weights if weight.grad is not None}
+        )
 
 
 @contextmanager
@@ -182,7 +184,9 @@ def sample(examples: Examples, encoder: PromptEncoder) -> list[Encoded]:
             example = answered(examples.example(number))
             if any(same_kind(example, examples.example(other.index)) for other in chunk):
                 continue
-            images = [encoder.open(media, media.digest(), keep_source=True) for media in example.images]
+            images = [
+                encoder.open(media, media.digest(), keep_source=True) for media in example.images
+            ]
             encoded = micro_batch.encode(encoder, number, example, images, True, 0)
             if encoded.sequences and not chunk:
                 other = Example(example.images, ((IMAGE * len(images) + "Why?", "No"),), ("No",))
