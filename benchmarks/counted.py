@@ -1,4 +1,4 @@
-"""Figures that come from counting: how near a LoRA step is to the machine's limit, and what fits which GPUs.
+"""Figures from counting: how near a LoRA step is to the machine's limit, and what fits a GPU.
 
 python -m benchmarks.counted --data RECEIPTS
 """
@@ -13,11 +13,13 @@ import transformers as hf
 from torch.utils.flop_counter import FlopCounterMode
 
 import data
-import models
-import train_ddp
+import tasks
+from benchmarks.scripts import print_header, print_row
 from benchmarks.workloads import SMOLVLM
 from vlm_ddp import flags
-from vlm_ddp.parallel import launch, layers
+from vlm_ddp.nets import families
+from vlm_ddp.parallel import Ranks, layers
+from vlm_ddp.run import Run
 from vlm_ddp.util import console
 
 
@@ -34,25 +36,30 @@ def rate(work: Callable[[], Any], device: torch.device) -> float:
     return counter.get_total_flops() / min(times) / 1e9
 
 
-def utilisation(dataset: str) -> None:
-    args = flags.parse_train(
-        ["--dataset", dataset, "--model", SMOLVLM, "--use-lora", "--image-size", "512"]
-    )
-    task, stored, examples, _ = train_ddp.load_data(args)
-    device = launch.take_place(0, 1).device
-    stored.download()
-    model = models.load_for_training(stored, args, torch.bfloat16, device).place(device)
-    (batch,) = data.Collator(examples, task.encoder, args, 8)[
-        next(iter(data.GroupedSampler(examples, 8, 8, 1, 0, 0, 4)))
-    ].batches
-    square, seen = torch.randn(2048, 2048, device=device).bfloat16(), batch.to(device)
+def utilisation(dataset: str, model_name: str = SMOLVLM, image_size: int = 512) -> None:
+    words = ["--dataset", dataset, "--model", model_name, "--image-size", str(image_size)]
+    args = flags.parse_train([*words, "--use-lora", "--batch-size", "8"])
+    task = tasks.Task(args)
+    files, examples, _ = tasks.load_data(task, Run(args))
+    files.download()
+    ranks = Ranks(0, 1, "bf16")
+    device = ranks.device
+    model = task.load_model(files, ranks, training=True).place(device)
+    task.speed_up(model, ranks, cache=False)
+    sampler = data.GroupedSampler(examples, 8, 8, num_replicas=1, rank=0, questions_per_image=4)
+    (batch,) = task.collator(examples, model, training=True)[next(iter(sampler))]
+
+    square = torch.randn(2048, 2048, device=device).bfloat16()
     peak = rate(lambda: square @ square, device)
-    with torch.autocast(device.type, torch.bfloat16):
-        tower = rate(lambda: model.look(batch.to(device).pages), device)
-        model.look(seen.pages)
-        language = rate(lambda: model(seen).backward(), device)
+    with ranks.autocast():
+        tower = rate(lambda: model.encode_images(batch.to(device)), device)
+        encoded = batch.to(device)
+        with torch.no_grad():
+            model.encode_images(encoded)  # it keeps the features, so the step skips the tower
+        language = rate(lambda: model(encoded, task.loss)["loss"].backward(), device)
     print(
-        f"Of {peak:.0f} GFLOP/s in bf16, the tower gets {tower / peak:.0%} and a language step {language / peak:.0%}."
+        f"Of {peak:.0f} GFLOP/s in bf16, the tower gets {tower / peak:.0%} "
+        f"and a language step {language / peak:.0%}."
     )
 
 
@@ -63,11 +70,9 @@ class Geometry(NamedTuple):
 
 
 def geometries() -> dict[str, Geometry]:
-    halves = {
-        f"{half}_{name}": n
-        for half in ("encoder", "decoder")
-        for name, n in (("layers", 12), ("attention_heads", 16), ("ffn_dim", 4096))
-    }
+    halves: dict[str, int] = {}
+    for half in ("encoder", "decoder"):
+        halves |= {f"{half}_layers": 12, f"{half}_attention_heads": 16, f"{half}_ffn_dim": 4096}
     florence = hf.Florence2Config(
         vision_config={
             "embed_dim": [256, 512, 1024, 2048],
@@ -92,63 +97,86 @@ def geometries() -> dict[str, Geometry]:
     }
 
 
-def costs(layer: torch.nn.Module) -> tuple[int, int, int, int]:
-    """For one token: (weights multiplied, bytes kept for the backward pass, bytes of input, LoRA weights of rank 8)."""
+class Cost(NamedTuple):
+    """Of one layer."""
+
+    weights: int  # that each token is multiplied with
+    lora_weights: int  # at rank 8
+    tokens: int
+    kept_bytes: int  # for the backward pass
+    input_bytes: int
+
+
+def cost_of(layer: torch.nn.Module, tokens: int) -> Cost:
     linear = [module for module in layer.modules() if isinstance(module, torch.nn.Linear)]
     widths = sum(module.in_features + module.out_features for module in linear)
-    return (
-        sum(module.weight.numel() for module in linear),
-        3 * widths,
-        4 * linear[0].in_features,
-        8 * widths,
+    return Cost(
+        weights=sum(module.weight.numel() for module in linear),
+        lora_weights=8 * widths,
+        tokens=tokens,
+        kept_bytes=3 * widths * tokens,
+        input_bytes=4 * linear[0].in_features * tokens,
     )
+
+
+def layer_costs(family: families.Family, geometry: Geometry, with_tower: bool) -> list[Cost]:
+    text_tokens = 8 * 32
+    if geometry.config.is_encoder_decoder:  # each question has a copy of its image's tokens
+        tokens = 8 * geometry.image_tokens + text_tokens
+    else:
+        tokens = 2 * geometry.image_tokens + text_tokens
+    costs = []
+    for layer in layers.find(family.part("language")):
+        sees_only_text = hasattr(layer, "encoder_attn")
+        costs.append(cost_of(layer, text_tokens if sees_only_text else tokens))
+    if with_tower:
+        tower = layers.find(family.part("vision"))
+        blocks = [layer for layer in tower if not hasattr(layer, "conv")]
+        for layer, count in zip(blocks, geometry.tower_tokens, strict=True):
+            costs.append(cost_of(layer, 2 * count))
+    return costs
 
 
 def estimate(geometry: Geometry, options: str, gpus: int) -> tuple[float, float]:
-    """(GB on each GPU, TFLOP) for one pass of 8 questions of 32 tokens on 2 images."""
+    """(GB on each GPU, TFLOP) for one micro-batch of 8 questions of 32 tokens on 2 images."""
     with torch.device("meta"):
         net = hf.AutoModelForImageTextToText.from_config(geometry.config)
-    model, lora = models.family(geometry.config)(net, torch.bfloat16), "lora" in options
-    tokens = (
-        8 * (geometry.image_tokens + 32)
-        if geometry.config.is_encoder_decoder
-        else 2 * geometry.image_tokens + 8 * 32
-    )
-    language = [
-        (layer, 8 * 32 if hasattr(layer, "encoder_attn") else tokens)
-        for layer in layers.find(model.part("language"))
-    ]
-    blocks = [layer for layer in layers.find(model.part("vision")) if not hasattr(layer, "conv")]
-    tower = [(layer, 2 * count) for layer, count in zip(blocks, geometry.tower_tokens, strict=True)]
-    layers = [(costs(layer), count) for layer, count in language + ([] if lora else tower)]
-    recompute = "checkpointing" in options
-    kept = [cost[1] * count for cost, count in layers]
-    activations = (
-        max(kept) + sum(cost[2] * count for cost, count in layers) if recompute else sum(kept)
-    )
-    flops = 2 * ((2 if lora else 3) + recompute) * sum(cost[0] * count for cost, count in layers)
+    family = families.of(geometry.config)(net, torch.bfloat16)
+    lora = "lora" in options
+    costs = layer_costs(family, geometry, with_tower=not lora)
 
-    total, seeing = (
-        net.num_parameters(),
-        sum(parameter.numel() for parameter in model.part("vision").parameters()),
-    )
-    trained = sum(cost[3] for cost, _ in layers) if lora else total
-    packed = sum(cost[0] for cost, _ in layers) if "qlora" in options else 0
-    shards, zero = (gpus if name in options else 1 for name in ("fsdp", "zero"))
-    frozen = (
-        (2 * seeing + (2 * (total - seeing - packed) + 0.5625 * packed) / shards) if lora else 0
-    )
-    # float32 weights, gradients and two moments; and the bf16 copy that autocast keeps, or that FSDP gathers
-    working = (
-        2 * (2 * max(cost[0] for cost, _ in layers) + 2 * net.lm_head.weight.numel())
-        if "fsdp" in options
-        else 2 * trained
-    )
-    return (frozen + trained * (8 + 8 / zero) / shards + working + activations) / 1e9, flops / 1e12
+    products = 2 if lora else 3  # the output, the input's gradient, and that of a weight in full
+    kept = [cost.kept_bytes for cost in costs]
+    activations = sum(kept)
+    if "checkpointing" in options:
+        products += 1
+        activations = max(kept) + sum(cost.input_bytes for cost in costs)
+    flops = 2 * products * sum(cost.weights * cost.tokens for cost in costs)
+
+    weight_shards = gpus if "fsdp" in options else 1
+    moment_shards = gpus if "zero" in options else 1
+    total = net.num_parameters()
+    trained = total
+    frozen_bytes = 0.0
+    if lora:
+        trained = sum(cost.lora_weights for cost in costs)
+        vision = sum(parameter.numel() for parameter in family.part("vision").parameters())
+        quantized = sum(cost.weights for cost in costs) if "qlora" in options else 0
+        language_bytes = 2 * (total - vision - quantized) + 0.5625 * quantized
+        frozen_bytes = 2 * vision + language_bytes / weight_shards
+    # float32 weights and gradients, and two moments
+    trained_bytes = trained * (8 + 8 / moment_shards) / weight_shards
+
+    if "fsdp" in options:  # the bf16 copy that FSDP gathers
+        largest_layer = max(cost.weights for cost in costs)
+        copy_bytes = 2 * (2 * largest_layer + 2 * net.lm_head.weight.numel())
+    else:  # the one that autocast keeps
+        copy_bytes = 2 * trained
+    return (frozen_bytes + trained_bytes + copy_bytes + activations) / 1e9, flops / 1e12
 
 
 def fits() -> None:
-    print("| model | flags | GB on 1 GPU | on 8 | on 64 | TFLOP a pass |\n" + "| --- " * 6 + "|")
+    print_header("model", "flags", "GB on 1 GPU", "on 8", "on 64", "TFLOP a pass")
     saving = "--activation-checkpointing"
     choices = [
         "--use-lora",
@@ -159,16 +187,10 @@ def fits() -> None:
     ]
     for name, geometry in geometries().items():
         for options in choices:
-            sizes, flops = zip(
-                *(estimate(geometry, options, gpus) for gpus in (1, 8, 64)), strict=True
-            )
-            cells = [
-                name,
-                f"`{options}`" if options else "none",
-                *(f"{size:.0f}" for size in sizes),
-                f"{flops[0]:.0f}",
-            ]
-            print(f"| {' | '.join(cells)} |")
+            estimates = [estimate(geometry, options, gpus) for gpus in (1, 8, 64)]
+            sizes = [f"{gigabytes:.0f}" for gigabytes, _ in estimates]
+            _, flops = estimates[0]
+            print_row(name, f"`{options}`" if options else "none", *sizes, f"{flops:.0f}")
 
 
 if __name__ == "__main__":

@@ -23,19 +23,21 @@ import torch
 from PIL import Image
 
 import data
+from benchmarks.scripts import print_header, print_row
 from vlm_ddp.dataset import sources
 from vlm_ddp.dataset.readers import files
 from vlm_ddp.inputs import check
-from vlm_ddp.parallel import layers
+from vlm_ddp.parallel import machine
 
 SUFFIXES = ("jsonl", "json", "csv", "parquet", "xlsx")
 
 
 def write(folder: Path, count: int, suffixes: list[str]) -> None:
-    """Eight questions an image. The images are links to one small file, so the check opens each but decodes little."""
+    """Eight questions an image. All link to one small file, so the check decodes little."""
     for n in range(count // 8):
         if n % 50_000 == 0:  # file systems limit the links to one file
-            Image.new("RGB", (64, 64)).save(original := folder / f"original-{n}.jpg")
+            original = folder / f"original-{n}.jpg"
+            Image.new("RGB", (64, 64)).save(original)
         os.link(original, folder / f"{n}.jpg")
     rows = [
         {
@@ -47,17 +49,21 @@ def write(folder: Path, count: int, suffixes: list[str]) -> None:
     ]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "rows.json").write_text(json.dumps(rows))
-    pyarrow.csv.write_csv(table := pa.Table.from_pylist(rows), folder / "rows.csv")
+    table = pa.Table.from_pylist(rows)
+    pyarrow.csv.write_csv(table, folder / "rows.csv")
     pyarrow.parquet.write_table(table, folder / "rows.parquet")
     if "xlsx" in suffixes:
-        sheet = (book := openpyxl.Workbook(write_only=True)).create_sheet()
-        for cells in (list(rows[0]), *(list(row.values()) for row in rows)):
-            sheet.append(cells)
+        book = openpyxl.Workbook(write_only=True)
+        sheet = book.create_sheet()
+        sheet.append(list(rows[0]))
+        for row in rows:
+            sheet.append(list(row.values()))
         book.save(folder / "rows.xlsx")
 
 
 def seconds(work: Callable[[], Any]) -> tuple[str, Any]:
-    start, result = time.perf_counter(), work()
+    start = time.perf_counter()
+    result = work()
     return f"{time.perf_counter() - start:.2f}", result
 
 
@@ -69,22 +75,23 @@ def measure(path: Path) -> None:
     datasets.config.HF_DATASETS_CACHE = path.parent / "ours again"
     index, examples = seconds(partial(sources.from_files, [path], sources.Options()))
     order = seconds(lambda: next(iter(data.GroupedSampler(examples, 8, 8, 1, 0, 0, 4))))[0]
-    checked = (
-        seconds(lambda: list(check.bad_images(examples)))[0] if path.suffix == ".jsonl" else ""
-    )
-    peak = layers.peak_bytes(torch.device("cpu")) / 1e9
-    load = {".csv": datasets.Dataset.from_csv, ".parquet": datasets.Dataset.from_parquet}.get(
-        path.suffix, datasets.Dataset.from_json
-    )
-    theirs = (
-        seconds(lambda: load(str(path), cache_dir=str(path.parent / "theirs")))[0]
-        if path.suffix != ".xlsx"
-        else ""
-    )
-    print(
-        f"| {len(examples):,} | {path.suffix} | {read} | {theirs} | {index} | {order} | {checked} | {peak:.2f} |",
-        flush=True,
-    )
+    checked = ""
+    if path.suffix == ".jsonl":
+        checked = seconds(lambda: list(check.bad_images(examples)))[0]
+    peak = machine.peak_bytes(torch.device("cpu")) / 1e9
+    theirs = ""
+    if path.suffix != ".xlsx":
+        loaders = {".csv": datasets.Dataset.from_csv, ".parquet": datasets.Dataset.from_parquet}
+        load = loaders.get(path.suffix, datasets.Dataset.from_json)
+        theirs = seconds(lambda: load(str(path), cache_dir=str(path.parent / "theirs")))[0]
+    print_row(f"{len(examples):,}", path.suffix, read, theirs, index, order, checked, f"{peak:.2f}")
+
+
+def in_new_process(work: Callable[..., None], *arguments: Any) -> None:
+    """So that each has its own peak memory."""
+    process = multiprocessing.get_context("fork").Process(target=work, args=arguments)
+    process.start()
+    process.join()
 
 
 def main() -> None:
@@ -92,20 +99,13 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--formats", nargs="+", choices=SUFFIXES, default=list(SUFFIXES))
     args = parser.parse_args()
-    print(
-        "| rows | file | read | `datasets` | read and index | epoch order | image check | peak GB |\n"
-        + "| --- " * 8
-        + "|"
-    )
+    timings = ["read", "`datasets`", "read and index", "epoch order", "image check"]
+    print_header("rows", "file", *timings, "peak GB")
     for count in args.rows:
         with tempfile.TemporaryDirectory() as folder:
-            steps = [partial(measure, Path(folder, f"rows.{suffix}")) for suffix in args.formats]
-            for step in [
-                partial(write, Path(folder), count, args.formats),
-                *steps,
-            ]:  # each with its own peak memory
-                (process := multiprocessing.get_context("fork").Process(target=step)).start()
-                process.join()
+            in_new_process(write, Path(folder), count, args.formats)
+            for suffix in args.formats:
+                in_new_process(measure, Path(folder, f"rows.{suffix}"))
 
 
 if __name__ == "__main__":

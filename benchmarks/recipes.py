@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 import torch
 
-import evaluate
-import train_ddp
-from benchmarks.compare import ROOT, hardware, timed
+import tasks
+from benchmarks.compare import hardware, timed
+from benchmarks.scripts import ROOT, WORK, print_header, print_row
 from vlm_ddp import flags
 from vlm_ddp.dataset import mixture
 from vlm_ddp.dataset.index import Examples
 from vlm_ddp.dataset.media.video import Clip
-from vlm_ddp.run import checkpoints
-from vlm_ddp.util import console
+from vlm_ddp.run import Run
+from vlm_ddp.util import checkpoint_format, console
 
 NAMES = [file.stem.removesuffix("_small") for file in sorted(ROOT.glob("recipes/*_small.yaml"))]
 
@@ -32,34 +32,30 @@ def rows(examples: Examples, numbers: Any, task: str | None) -> list[dict[str, A
     found: list[dict[str, Any]] = []
     for number in np.asarray(numbers).tolist():
         if task == "text_to_video":
-            found.append(
-                {
-                    "tokens": examples.source(number)
-                    .rows[int(examples.index["row"][number])]
-                    .tolist()
-                }
-            )
+            row = int(examples.index["row"][number])
+            found.append({"tokens": examples.source(number).rows[row].tolist()})
             continue
         example = examples.example(number)
-        files = [
-            file.path
-            for item in example.images
-            for file in (item.files if isinstance(item, Clip) else [item])
-        ]
+        files = []
+        for media in example.images:
+            frames = media.files if isinstance(media, Clip) else [media]
+            files += [frame.path for frame in frames]
         found.append({"images": files, "question": example.question, "answers": example.answers})
     return found
 
 
 def describe(words: list[str], folder: Path) -> dict[str, Any]:
     """The run as the peer needs it. Data is drawn and models are made here, off both clocks."""
-    args = flags.parse_train(words, task=evaluate.find_task(flags.task_named(words)))
-    task, stored, train_set, val_sets = train_ddp.load_data(args)
-    stored.download()
+    task_class = tasks.find(flags.task_named(words))
+    args = flags.parse_train(words, task=task_class)
+    task = task_class(args)
+    files, train_set, val_sets = tasks.load_data(task, Run(args))
+    files.download()
     cpu: Any = SimpleNamespace(dtype=torch.bfloat16, device=torch.device("cpu"))
-    model = task.load_model(stored, cpu, training=True)
+    model = task.load_model(files, cpu, training=True)
     task.processor.save_pretrained(folder)
     return flags.settings(args) | {
-        "model": str(stored.folder),
+        "model": str(files.folder),
         "processor": str(folder),
         "output": str(folder / "trainer"),
         "trained": [
@@ -67,9 +63,18 @@ def describe(words: list[str], folder: Path) -> dict[str, Any]:
         ],
         "train": rows(train_set, mixture.draw(train_set, args.seed, 0)[0], args.task),
         "validation": {
-            name: rows(own, range(len(own)), args.task) for name, own in val_sets.items()
+            name: rows(examples, range(len(examples)), args.task)
+            for name, examples in val_sets.items()
         },
     }
+
+
+def last_losses(folder: Path) -> str:
+    ours = json.loads((folder / "ours" / "final_metrics.json").read_text())
+    peer = json.loads((folder / "trainer" / "final_metrics.json").read_text())
+    our_losses = ", ".join(f"{ours[key]:.3f}" for key in peer)
+    peer_losses = ", ".join(f"{loss:.3f}" for loss in peer.values())
+    return f"{our_losses} against {peer_losses}"
 
 
 def main() -> None:
@@ -78,53 +83,34 @@ def main() -> None:
     )
     parser.add_argument("--recipes", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--epochs", type=int, help="default: each recipe's")
-    parser.add_argument("--work", type=Path, default=ROOT / "benchmarks" / ".work" / "recipes")
+    parser.add_argument("--work", type=Path, default=WORK / "recipes")
     args = parser.parse_args()
     console.setup()
-    os.environ["VLM_DDP_CACHE"] = str(cache := args.work.resolve() / "cache")
-    print(
-        f"On {hardware()}:\n\n| recipe | ours, s | Trainer, s | ratio | last validation losses |\n{'| --- ' * 5}|"
-    )
+    work = args.work.resolve()
+    cache = work / "cache"
+    os.environ["VLM_DDP_CACHE"] = str(cache)
+    print(f"On {hardware()}:\n")
+    print_header("recipe", "ours, s", "Trainer, s", "ratio", "last validation losses")
     for name in args.recipes:
-        (folder := args.work.resolve() / name).mkdir(parents=True, exist_ok=True)
-        words = [
-            "--config",
-            f"{name}_small",
-            "--val-metrics",
-            "loss",
-            "--report-to",
-            "none",
-            "--precision",
-            "bf16",
-        ]
-        words += [
-            "--output-dir",
-            str(folder),
-            "--run-name",
-            "ours",
-            *["--epochs", str(args.epochs)] * bool(args.epochs),
-        ]
-        (file := folder / "job.json").write_text(json.dumps(describe(words, folder)))
+        folder = work / name
+        folder.mkdir(parents=True, exist_ok=True)
+        words = ["--config", f"{name}_small", "--val-metrics", "loss", "--precision", "bf16"]
+        words += ["--output-dir", str(folder), "--run-name", "ours", "--report-to", "none"]
+        if args.epochs:
+            words += ["--epochs", str(args.epochs)]
+        file = folder / "job.json"
+        file.write_text(json.dumps(describe(words, folder)))
+
         shutil.rmtree(cache / "features", ignore_errors=True)
-        ours = timed([sys.executable, ROOT / "train_ddp.py", *words], folder / "ours", cache)[
-            "seconds"
-        ]
-        peer = timed(
-            [sys.executable, ROOT / "benchmarks" / "recipe_peer.py", file], folder / "trainer"
-        )["seconds"]
-        finals = [
-            json.loads((folder / who / "final_metrics.json").read_text())
-            for who in ("ours", "trainer")
-        ]
-        losses = [", ".join(f"{own[key]:.3f}" for key in finals[1]) for own in finals]
-        print(
-            f"| {name} | {ours:.0f} | {peer:.0f} | {peer / ours:.1f}x | {' against '.join(losses)} |",
-            flush=True,
-        )
-        for checkpoint in [
-            *(path for path, _ in checkpoints.listed(folder / "ours")[:-1]),
-            *folder.glob("trainer/check*"),
-        ]:
+        our_command = [sys.executable, ROOT / "train_ddp.py", *words]
+        ours = timed(our_command, folder / "ours", cache)["seconds"]
+        peer_command = [sys.executable, ROOT / "benchmarks" / "recipe_peer.py", file]
+        peer = timed(peer_command, folder / "trainer")["seconds"]
+        print_row(name, f"{ours:.0f}", f"{peer:.0f}", f"{peer / ours:.1f}x", last_losses(folder))
+
+        for checkpoint, _ in checkpoint_format.listed(folder / "ours")[:-1]:
+            shutil.rmtree(checkpoint)
+        for checkpoint in list(folder.glob("trainer/check*")):
             shutil.rmtree(checkpoint)
 
 

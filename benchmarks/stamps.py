@@ -11,7 +11,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from benchmarks.scripts import WORK, read_lines, run_script
+from benchmarks.scripts import WORK, last_checkpoint, read_lines, run_script
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -51,7 +51,7 @@ def main() -> None:
         *("--epochs", 2, "--output-dir", work, "--run-name", "run", "--report-to", "none"),
     )
     scoring = ("--dataset", work / "data", "--split", "test", "--output", work / "test")
-    run_script("evaluate.py", "--model", work / "run", *scoring)
+    run_script("evaluate.py", "--model", last_checkpoint(work / "run"), *scoring)
     lines = read_lines(work / "test" / "predictions.jsonl")
     due = [line for line in lines if line["field"] == "Due date"]
     plain = [line["prediction"] == "" for line in due if line["answers"] == [""]]

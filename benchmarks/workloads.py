@@ -8,13 +8,14 @@ from pathlib import Path
 
 from PIL import Image
 
+from benchmarks.scripts import read_lines
+
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @dataclass(frozen=True)
 class Workload:
     title: str
-    goal: float
     images: int  # to train on; validation has an eighth as many
     epochs: int = 1
     family: str = "smolvlm"
@@ -28,61 +29,56 @@ class Workload:
 
 
 WORKLOADS = {
-    "lora-1": Workload("SmolVLM-256M, LoRA, 1 epoch", 5, 32),
-    "lora-3": Workload("SmolVLM-256M, LoRA, 3 epochs", 8, 24, epochs=3),
-    "full": Workload("SmolVLM-256M, full fine-tune", 3, 12, lora=False),
+    "lora-1": Workload("SmolVLM-256M, LoRA, 1 epoch", 32),
+    "lora-3": Workload("SmolVLM-256M, LoRA, 3 epochs", 24, epochs=3),
+    "full": Workload("SmolVLM-256M, full fine-tune", 12, lora=False),
     "florence-lora": Workload(
-        "Florence-2 base geometry, LoRA, 3 epochs", 4, 6, epochs=3, family="florence2", batch=4
+        "Florence-2 base geometry, LoRA, 3 epochs", 6, epochs=3, family="florence2", batch=4
     ),
     "florence-full": Workload(
-        "Florence-2 base geometry, full fine-tune", 2, 6, family="florence2", lora=False, batch=2
+        "Florence-2 base geometry, full fine-tune", 6, family="florence2", lora=False, batch=2
     ),
     "unshared": Workload(
-        "One question per image, mixed sizes", 2, 16, image_size=1024, questions=1, mixed_sizes=True
+        "One question per image, mixed sizes", 16, image_size=1024, questions=1, mixed_sizes=True
     ),
-    "evaluate": Workload("evaluate.py against batched generate", 3, 240, evaluation=True),
-    "tiles-1024": Workload("Tiled pages at 1024 pixels", 2, 4, image_size=1024),
-    "tiles-2048": Workload("Tiled pages at 2048 pixels", 2, 2, image_size=2048, batch=2),
-    "long-answers": Workload("Long answers", 2, 6, long_answers=True),
-    "sixteen": Workload("16 questions an image", 2, 3, questions=16),
+    "evaluate": Workload("evaluate.py against batched generate", 240, evaluation=True),
+    "tiles-1024": Workload("Tiled pages at 1024 pixels", 4, image_size=1024),
+    "tiles-2048": Workload("Tiled pages at 2048 pixels", 2, image_size=2048, batch=2),
+    "long-answers": Workload("Long answers", 6, long_answers=True),
+    "sixteen": Workload("16 questions an image", 3, questions=16),
 }
 WORDINGS = ("{}", "Look at the page. {}", "{} Copy it exactly.", "Answer briefly: {}")
 SHAPES = ((1024, 1024), (1024, 480), (720, 1024), (400, 1024))
 
 
 def write_data(work: Workload, source: Path, folder: Path, scale: int) -> None:
-    """The first images of each split of `source`. Rows stay in their order, in which an image's are far apart."""
+    """The first images of each split of `source`. An image's rows are far apart."""
     (folder / "images").mkdir(parents=True)
-    for split, count in (
-        ("train", work.images * scale),
-        ("validation", max(1, work.images * scale // 8)),
-    ):
-        by_image, lines = defaultdict(list), []
-        for row in map(json.loads, (source / f"{split}.jsonl").read_text().splitlines()):
-            by_image[row["image"]].append((row["question"], row.get("answer") or row["answers"][0]))
-        for n, (image, pairs) in enumerate(list(by_image.items())[:count]):
+    counts = {"train": work.images * scale, "validation": max(1, work.images * scale // 8)}
+    for split, count in counts.items():
+        by_image = defaultdict(list)
+        for row in read_lines(source / f"{split}.jsonl"):
+            answer = row.get("answer") or row["answers"][0]
+            by_image[row["image"]].append((row["question"], answer))
+        images = list(by_image)[:count]
+
+        for n, image in enumerate(images):
             if work.mixed_sizes:
                 Image.open(source / image).resize(SHAPES[n % len(SHAPES)]).save(folder / image)
             else:
                 shutil.copyfile(source / image, folder / image)
-            everything = " ".join(f"{question} {answer}." for question, answer in pairs)
+
+        with (folder / f"{split}.jsonl").open("w") as file:
             for k in range(work.questions):
-                question, answer = pairs[k % len(pairs)]
-                answer = f"{answer}. {everything} {everything}" if work.long_answers else answer
-                lines.append(
-                    (
-                        k,
-                        {
-                            "image": image,
-                            "question": WORDINGS[k // 4].format(question),
-                            "answers": [answer],
-                        },
-                    )
-                )
-        lines.sort(key=lambda pair: pair[0])
-        (folder / f"{split}.jsonl").write_text(
-            "".join(json.dumps(line) + "\n" for _, line in lines)
-        )
+                for image in images:
+                    pairs = by_image[image]
+                    question, answer = pairs[k % len(pairs)]
+                    question = WORDINGS[k // 4].format(question)
+                    if work.long_answers:
+                        everything = " ".join(f"{asked} {said}." for asked, said in pairs)
+                        answer = f"{answer}. {everything} {everything}"
+                    row = {"image": image, "question": question, "answers": [answer]}
+                    print(json.dumps(row), file=file)
 
 
 def write_model(work: Workload, source: Path, folder: Path, pretrained: bool) -> None:
@@ -95,8 +91,11 @@ def write_model(work: Workload, source: Path, folder: Path, pretrained: bool) ->
         shutil.copytree(snapshot_download(SMOLVLM, ignore_patterns="*/*"), folder)
     else:
         random_models.write(work.family, folder, (source / "train.jsonl").read_text().splitlines())
-    for file in folder.glob("*processor_config.json") if work.family == "smolvlm" else ():
+    if work.family != "smolvlm":
+        return
+    for file in folder.glob("*processor_config.json"):
         settings = json.loads(file.read_text())
-        if "size" in (images := settings.get("image_processor", settings)):
+        images = settings.get("image_processor", settings)
+        if "size" in images:
             images["size"] = {"longest_edge": work.image_size}
             file.write_text(json.dumps(settings))
