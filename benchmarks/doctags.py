@@ -23,7 +23,9 @@ VALID = re.compile(r"<doctag>(<(\w+)>(<loc_\d+>){4}[^<]+</\2>\n)+</doctag>")
 
 
 def draw_page(path: Path, rng: random.Random) -> dict[str, str]:
-    page, font, tags = Image.new("RGB", (500, 500), "white"), ImageFont.load_default(24), ""
+    page = Image.new("RGB", (500, 500), "white")
+    font = ImageFont.load_default(24)
+    tags = ""
     pen = ImageDraw.Draw(page)  # DocTags count from 0 to 500, so a pixel is one step
     for top in (60, 260):
         text = rng.choice(SENTENCES).format(rng.choice(DAYS))

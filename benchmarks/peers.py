@@ -1,7 +1,8 @@
-"""One job on another trainer: `python peers.py TRAINER JOB.json`. It imports nothing of ours but runs the same work.
+"""One job on another trainer: `python peers.py TRAINER JOB.json`. It imports nothing of ours.
 
-Each trainer gets bf16, fused AdamW, no activation checkpointing, and the job's attention kernel and loader workers.
-TRL refuses packing for images, and ms-swift's needs FlashAttention, so neither packs.
+Each trainer gets bf16, fused AdamW, no activation checkpointing, and the job's attention kernel and
+loader workers. TRL refuses packing for images, and ms-swift's needs FlashAttention, so neither
+packs.
 """
 
 import json
@@ -47,6 +48,8 @@ LORA_TARGETS = r".*(text_model|language_model)\..*\.(\w+_proj|fc1|fc2)"
 
 
 def with_lora(job: Job, model: Any) -> Any:
+    if not job.lora:
+        return model
     from peft import LoraConfig, get_peft_model
 
     options: dict[str, Any] = {
@@ -54,11 +57,7 @@ def with_lora(job: Job, model: Any) -> Any:
         "init_lora_weights": "gaussian",
         "target_modules": LORA_TARGETS,
     }
-    return (
-        get_peft_model(model, LoraConfig(r=8, lora_alpha=8, lora_dropout=0.05, **options))
-        if job.lora
-        else model
-    )
+    return get_peft_model(model, LoraConfig(r=8, lora_alpha=8, lora_dropout=0.05, **options))
 
 
 def arguments(job: Job) -> dict[str, Any]:
@@ -102,11 +101,12 @@ def prompts(processor: Any, batch: list[dict[str, str]], answers: bool, **option
             padding=True,
             return_tensors="pt",
         )
-    texts = [
-        processor.apply_chat_template(user_turn(row), add_generation_prompt=True)
-        + f" {row['answer']}<end_of_utterance>" * answers
-        for row in batch
-    ]
+    texts = []
+    for row in batch:
+        text = processor.apply_chat_template(user_turn(row), add_generation_prompt=True)
+        if answers:
+            text += f" {row['answer']}<end_of_utterance>"
+        texts.append(text)
     return processor(
         text=texts,
         images=[[image] for image in images],
@@ -117,25 +117,22 @@ def prompts(processor: Any, batch: list[dict[str, str]], answers: bool, **option
 
 
 def collate(processor: Any, batch: list[dict[str, str]]) -> dict[str, torch.Tensor]:
-    inputs, tokenizer = (
-        dict(prompts(processor, batch, answers=True, padding_side="right")),
-        processor.tokenizer,
-    )
+    inputs = dict(prompts(processor, batch, answers=True, padding_side="right"))
+    tokenizer = processor.tokenizer
     if not processor.chat_template:
         labels = tokenizer([row["answer"] for row in batch], padding=True, return_tensors="pt")
         return inputs | {"labels": labels["input_ids"].where(labels["attention_mask"].bool(), -100)}
     labels = torch.full_like(inputs["input_ids"], -100)
     for n, row in enumerate(batch):
         end = int(inputs["attention_mask"][n].sum())
-        start = end - len(
-            tokenizer(f" {row['answer']}<end_of_utterance>", add_special_tokens=False)["input_ids"]
-        )
+        answer = f" {row['answer']}<end_of_utterance>"
+        start = end - len(tokenizer(answer, add_special_tokens=False)["input_ids"])
         labels[n, start:end] = inputs["input_ids"][n, start:end]
     return inputs | {"labels": labels}
 
 
 def plain(job: Job) -> None:
-    """A loop in the manner of the original Florence-2 script, with bf16 and padding kept out of the loss."""
+    """A loop like the original Florence-2 script, with bf16 and no padding in the loss."""
     model, processor = load(job)
     model = with_lora(job, model).to(DEVICE)
 
@@ -147,25 +144,25 @@ def plain(job: Job) -> None:
 
     def loss(batch: dict[str, torch.Tensor]) -> torch.Tensor:
         with torch.autocast(DEVICE, torch.bfloat16):
-            return model(
-                **{key: value.to(DEVICE) for key, value in batch.items()}, use_cache=False
-            ).loss
+            inputs = {key: value.to(DEVICE) for key, value in batch.items()}
+            return model(**inputs, use_cache=False).loss
 
     def validate() -> None:
         model.eval()
         with torch.no_grad():
-            print(
-                "validation loss",
-                torch.stack([loss(batch) for batch in loader("validation", 8)]).mean().item(),
-            )
+            losses = [loss(batch) for batch in loader("validation", 8)]
+        print("validation loss", torch.stack(losses).mean().item())
         model.train()
 
     def save() -> None:
-        model.save_pretrained(folder := Path(job.output, f"checkpoint-{step}"))
+        folder = Path(job.output, f"checkpoint-{step}")
+        model.save_pretrained(folder)
         processor.save_pretrained(folder)
         torch.save(optimizer.state_dict(), folder / "optimizer.pt")
 
-    batches, passes, step = loader("train", job.batch), 8 // job.batch, 0
+    batches = loader("train", job.batch)
+    passes = 8 // job.batch
+    step = 0
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, job.lr, eps=1e-6, weight_decay=0, fused=True)
     scheduler = torch.optim.lr_scheduler.LinearLR(
@@ -230,7 +227,7 @@ def trl(job: Job) -> None:
 
 
 def swift(job: Job) -> None:
-    """Its Idefics3 template has the token ids of the 8B model built in, so SmolVLM is registered as its docs say."""
+    """Its Idefics3 template has the 8B model's token ids built in, so SmolVLM gets its own."""
     os.environ["USE_HF"] = "1"
     from swift import SftArguments, sft_main
     from swift.template import Template, TemplateMeta, register_template
@@ -243,10 +240,8 @@ def swift(job: Job) -> None:
             image = self.processor(
                 text="<image>", images=inputs.images, return_tensors="pt", add_special_tokens=False
             )
-            tokens, at = (
-                image["input_ids"][0].tolist(),
-                encoded["input_ids"].index(self.processor.image_token_id),
-            )
+            tokens = image["input_ids"][0].tolist()
+            at = encoded["input_ids"].index(self.processor.image_token_id)
             encoded["input_ids"][at : at + 1] = tokens
             encoded["labels"][at : at + 1] = [-100] * len(tokens)
             return encoded | {"pixel_values": image["pixel_values"][0], "loss_scale": None}
@@ -301,11 +296,12 @@ def swift(job: Job) -> None:
 def generate(job: Job) -> None:
     """Batched `generate` on the validation split, the usual way to evaluate."""
     model, processor = load(job)
-    model, lines, answers = model.to(DEVICE).eval(), rows(job, "validation"), []
+    model = model.to(DEVICE).eval()
+    lines = rows(job, "validation")
+    answers = []
     for start in range(0, len(lines), job.batch):
-        inputs = prompts(
-            processor, lines[start : start + job.batch], answers=False, padding_side="left"
-        ).to(DEVICE)
+        batch = lines[start : start + job.batch]
+        inputs = prompts(processor, batch, answers=False, padding_side="left").to(DEVICE)
         output = model.generate(**inputs.to(model.dtype), max_new_tokens=128, do_sample=False)
         answers += processor.batch_decode(
             output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True
@@ -324,7 +320,8 @@ if __name__ == "__main__":
         "swift": swift,
         "generate": generate,
     }
-    TRAINERS[sys.argv[1]](job := Job(**json.loads(Path(sys.argv[2]).read_text())))
+    job = Job(**json.loads(Path(sys.argv[2]).read_text()))
+    TRAINERS[sys.argv[1]](job)
     if CUDA:
         peak = torch.cuda.max_memory_allocated() / 1e9
         Path(job.output, "benchmark.json").write_text(json.dumps({"peak_memory_gb": peak}))

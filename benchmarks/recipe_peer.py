@@ -1,7 +1,7 @@
-"""A small recipe on the `transformers` Trainer: `python recipe_peer.py JOB.json`. It imports nothing of ours.
+"""A small recipe on the `transformers` Trainer: `python recipe_peer.py JOB.json`.
 
-It has the same examples, weights that train, resolution, batch, schedule and precision. It validates at the start and
-after each epoch, and saves after each epoch.
+It imports nothing of ours, but has the same examples, weights that train, resolution, batch,
+schedule and precision. It validates at the start and after each epoch, and saves after each epoch.
 """
 
 import json
@@ -18,22 +18,26 @@ from PIL import Image, ImageOps
 
 Job = SimpleNamespace
 Rows = list[dict[str, Any]]
+Images = list[list[Image.Image]]  # for each row
+PADDED = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
+
+
+def scores(rows: Rows) -> torch.Tensor:
+    return torch.tensor([list(map(float, row["answers"])) for row in rows])
 
 
 class Scorer(torch.nn.Module):
     def __init__(self, net: Any, job: Job) -> None:
         super().__init__()
-        self.body, self.head = net.model, torch.nn.Linear(net.lm_head.in_features, len(job.scores))
-        self.head.bias.data = torch.tensor(
-            [list(map(float, row["answers"])) for row in job.train]
-        ).mean(0)
+        self.body = net.model
+        self.head = torch.nn.Linear(net.lm_head.in_features, len(job.scores))
+        self.head.bias.data = scores(job.train).mean(0)
 
     def forward(self, labels: torch.Tensor, **inputs: Any) -> dict[str, torch.Tensor]:
-        hidden, real = (
-            self.body(**inputs, use_cache=False).last_hidden_state,
-            inputs["attention_mask"][..., None],
-        )
-        return {"loss": F.mse_loss(self.head((hidden * real).sum(1) / real.sum(1)).float(), labels)}
+        hidden = self.body(**inputs, use_cache=False).last_hidden_state
+        real = inputs["attention_mask"][..., None]
+        pooled = (hidden * real).sum(1) / real.sum(1)
+        return {"loss": F.mse_loss(self.head(pooled).float(), labels)}
 
 
 def load(job: Job) -> Any:
@@ -41,14 +45,12 @@ def load(job: Job) -> Any:
         hf.AutoModelForCausalLM if job.task == "text_to_video" else hf.AutoModelForImageTextToText
     )
     config = hf.AutoConfig.from_pretrained(job.model)
-    for part in (getattr(config, name) for name in config.sub_configs if job.dropout is not None):
-        part.update(
-            {
-                key: job.dropout
-                for key in part.to_dict()
-                if key.endswith(("dropout", "pdrop", "drop_path_rate"))
-            }
-        )
+    if job.dropout is not None:
+        for name in config.sub_configs:
+            part = getattr(config, name)
+            for key in part.to_dict():
+                if key.endswith(("dropout", "pdrop", "drop_path_rate")):
+                    setattr(part, key, job.dropout)
     config.get_text_config().use_cache = False
     net = auto.from_pretrained(job.model, config=config, dtype=torch.float32)
     if job.use_lora:
@@ -65,7 +67,8 @@ def load(job: Job) -> Any:
         )
     for name, parameter in net.named_parameters():
         if name not in job.trained:
-            parameter.requires_grad_(False).data = parameter.data.bfloat16()
+            parameter.requires_grad_(False)
+            parameter.data = parameter.data.bfloat16()
     return Scorer(net, job) if job.task == "video_score" else net
 
 
@@ -77,60 +80,65 @@ def collate_tokens(job: Job, batch: Rows) -> dict[str, Any]:
     }
 
 
-def collate(job: Job, processor: Any, batch: Rows) -> dict[str, Any]:
-    images = [[Image.open(path).convert("RGB") for path in row["images"]] for row in batch]
+def open_image(job: Job, path: str) -> Image.Image:
+    image = Image.open(path).convert("RGB")
     if job.image_fit == "pad":
-        images = [
-            [ImageOps.pad(image, (max(image.size),) * 2, color=(127,) * 3) for image in own]
-            for own in images
-        ]
-    padded = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
-    if not processor.chat_template:  # Florence-2
-        prompts = [
-            "<VQA>" * (not row["question"].startswith("<")) + row["question"] for row in batch
-        ]
-        labels = processor.tokenizer([row["answers"][0] for row in batch], **padded)
-        inputs = processor(text=prompts, images=[own[0] for own in images], **padded)
-        return dict(inputs, labels=labels["input_ids"].where(labels["attention_mask"].bool(), -100))
+        side = max(image.size)
+        return ImageOps.pad(image, (side, side), color=(127, 127, 127))
+    return image
 
-    kind = "video" if job.task == "video_score" else "image"
-    contents = [
-        [{"type": kind}] * bool(row["images"]) + [{"type": "text", "text": row["question"]}]
-        for row in batch
+
+def collate(job: Job, processor: Any, batch: Rows) -> dict[str, Any]:
+    images = [[open_image(job, path) for path in row["images"]] for row in batch]
+    if not processor.chat_template:
+        return collate_florence(processor, batch, images)
+    if job.task == "video_score":
+        return collate_clips(processor, batch, images)
+    return collate_chat(processor, batch, images)
+
+
+def collate_florence(processor: Any, batch: Rows, images: Images) -> dict[str, Any]:
+    prompts = []
+    for row in batch:
+        names_its_task = row["question"].startswith("<")
+        prompts.append(row["question"] if names_its_task else "<VQA>" + row["question"])
+    labels = processor.tokenizer([row["answers"][0] for row in batch], **PADDED)
+    inputs = processor(text=prompts, images=[row_images[0] for row_images in images], **PADDED)
+    return dict(inputs, labels=labels["input_ids"].where(labels["attention_mask"].bool(), -100))
+
+
+def chat_prompt(processor: Any, row: dict[str, Any], kind: str) -> str:
+    content = [{"type": "text", "text": row["question"]}]
+    if row["images"]:
+        content.insert(0, {"type": kind})
+    messages = [{"role": "user", "content": content}]
+    return processor.apply_chat_template(messages, add_generation_prompt=True)
+
+
+def collate_clips(processor: Any, batch: Rows, clips: Images) -> dict[str, Any]:
+    prompts = [chat_prompt(processor, row, "video") for row in batch]
+    notes = [
+        {"total_num_frames": count, "fps": 1, "frames_indices": range(count), "duration": count}
+        for count in map(len, clips)
     ]
-    prompts = [
-        processor.apply_chat_template(
-            [{"role": "user", "content": own}], add_generation_prompt=True
-        )
-        for own in contents
-    ]
-    if kind == "video":
-        notes = [
-            {
-                "total_num_frames": len(own),
-                "fps": 1,
-                "frames_indices": range(len(own)),
-                "duration": len(own),
-            }
-            for own in images
-        ]
-        inputs = processor(
-            text=prompts, videos=images, video_metadata=notes, do_sample_frames=False, **padded
-        )
-        return dict(
-            inputs, labels=torch.tensor([list(map(float, row["answers"])) for row in batch])
-        )
+    inputs = processor(
+        text=prompts, videos=clips, video_metadata=notes, do_sample_frames=False, **PADDED
+    )
+    return dict(inputs, labels=scores(batch))
+
+
+def collate_chat(processor: Any, batch: Rows, images: Images) -> dict[str, Any]:
+    prompts = [chat_prompt(processor, row, "image") for row in batch]
     answers = [f" {row['answers'][0]}{processor.tokenizer.eos_token}" for row in batch]
     texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
-    inputs = processor(text=texts, images=images if any(images) else None, **padded)
+    inputs = processor(text=texts, images=images if any(images) else None, **PADDED)
+
+    answer_ids = processor.tokenizer(answers, add_special_tokens=False)["input_ids"]
     ends = inputs["attention_mask"].sum(1, keepdim=True)
-    lengths = torch.tensor(
-        [[len(ids)] for ids in processor.tokenizer(answers, add_special_tokens=False)["input_ids"]]
-    )
+    starts = ends - torch.tensor([[len(ids)] for ids in answer_ids])
     places = torch.arange(inputs["input_ids"].shape[1])
-    return dict(
-        inputs, labels=inputs["input_ids"].where((places >= ends - lengths) & (places < ends), -100)
-    )
+    in_answer = (places >= starts) & (places < ends)
+    return dict(inputs, labels=inputs["input_ids"].where(in_answer, -100))
 
 
 def main(job: Job) -> None:
@@ -157,12 +165,10 @@ def main(job: Job) -> None:
         label_names=["labels"],
         report_to="none",
     )
-    tokens = job.task == "text_to_video"
-    collator = (
-        partial(collate_tokens, job)
-        if tokens
-        else partial(collate, job, hf.AutoProcessor.from_pretrained(job.processor))
-    )
+    if job.task == "text_to_video":
+        collator = partial(collate_tokens, job)
+    else:
+        collator = partial(collate, job, hf.AutoProcessor.from_pretrained(job.processor))
     trainer = hf.Trainer(load(job), arguments, collator, job.train, job.validation)
     trainer.train()
     history = {key: value for row in trainer.state.log_history for key, value in row.items()}
