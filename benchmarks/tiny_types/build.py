@@ -43,7 +43,9 @@ def write_shrunk(model_type: str, folder: Path) -> Path:
     # Some processors add tokens, so the ids and the vocabulary's size come last.
     tokens.point_at_tokens(settings, processor)
     config = hf.CONFIG_MAPPING[model_type](**settings)
-    random_net(config).save_pretrained(folder)
+    # Under ShieldGemma 2's original names, the language model's weights do not load again.
+    original_names = model_type != "shieldgemma2"
+    random_net(config).save_pretrained(folder, save_original_format=original_names)
     processor.save_pretrained(folder)
     return folder
 

@@ -17,7 +17,9 @@ TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_
 def trial(model_type: str, folder: Path) -> str:
     """Describe the model in a line, or raise if it does not learn from an image."""
     processor = hf.AutoProcessor.from_pretrained(folder)
-    net = hf.AutoModelForImageTextToText.from_pretrained(folder)
+    net, loading = hf.AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
+    if loading["missing_keys"]:
+        raise ValueError(f"{len(loading['missing_keys'])} weights did not load")
     inputs = example(model_type, processor, "Red.", seed=0)
     loss = loss_of(net, inputs)
     loss.backward()
