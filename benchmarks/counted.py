@@ -17,7 +17,7 @@ import tasks
 from benchmarks.scripts import print_header, print_row
 from benchmarks.workloads import SMOLVLM
 from vlm_ddp import flags
-from vlm_ddp.nets import families
+from vlm_ddp.nets import Backbone
 from vlm_ddp.parallel import Ranks, layers
 from vlm_ddp.run import Run
 from vlm_ddp.util import console
@@ -119,18 +119,18 @@ def cost_of(layer: torch.nn.Module, tokens: int) -> Cost:
     )
 
 
-def layer_costs(family: families.Family, geometry: Geometry, with_tower: bool) -> list[Cost]:
+def layer_costs(model: Backbone, geometry: Geometry, with_tower: bool) -> list[Cost]:
     text_tokens = 8 * 32
     if geometry.config.is_encoder_decoder:  # each question has a copy of its image's tokens
         tokens = 8 * geometry.image_tokens + text_tokens
     else:
         tokens = 2 * geometry.image_tokens + text_tokens
     costs = []
-    for layer in layers.find(family.part("language")):
+    for layer in layers.find(model.part("language")):
         sees_only_text = hasattr(layer, "encoder_attn")
         costs.append(cost_of(layer, text_tokens if sees_only_text else tokens))
     if with_tower:
-        tower = layers.find(family.part("vision"))
+        tower = layers.find(model.part("vision"))
         blocks = [layer for layer in tower if not hasattr(layer, "conv")]
         for layer, count in zip(blocks, geometry.tower_tokens, strict=True):
             costs.append(cost_of(layer, 2 * count))
@@ -141,9 +141,9 @@ def estimate(geometry: Geometry, options: str, gpus: int) -> tuple[float, float]
     """(GB on each GPU, TFLOP) for one micro-batch of 8 questions of 32 tokens on 2 images."""
     with torch.device("meta"):
         net = hf.AutoModelForImageTextToText.from_config(geometry.config)
-    family = families.of(geometry.config)(net, torch.bfloat16)
+    model = Backbone(net, torch.bfloat16)
     lora = "lora" in options
-    costs = layer_costs(family, geometry, with_tower=not lora)
+    costs = layer_costs(model, geometry, with_tower=not lora)
 
     products = 2 if lora else 3  # the output, the input's gradient, and that of a weight in full
     kept = [cost.kept_bytes for cost in costs]
@@ -160,7 +160,7 @@ def estimate(geometry: Geometry, options: str, gpus: int) -> tuple[float, float]
     frozen_bytes = 0.0
     if lora:
         trained = sum(cost.lora_weights for cost in costs)
-        vision = sum(parameter.numel() for parameter in family.part("vision").parameters())
+        vision = sum(parameter.numel() for parameter in model.part("vision").parameters())
         quantized = sum(cost.weights for cost in costs) if "qlora" in options else 0
         language_bytes = 2 * (total - vision - quantized) + 0.5625 * quantized
         frozen_bytes = 2 * vision + language_bytes / weight_shards

@@ -9,21 +9,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from multiprocessing import connection, forkserver
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-if (
-    "VLM_DDP_TEST_OWNER" not in os.environ
-):  # processes that the tests start share this one's settings
+# Processes that the tests start share this one's settings. Libraries read them when imported.
+if "VLM_DDP_TEST_OWNER" not in os.environ:
     HOME = tempfile.mkdtemp(prefix="vlm-ddp-tests-")
-    os.environ.update(
-        VLM_DDP_TEST_OWNER="1", HF_HOME=HOME, HF_HUB_OFFLINE="1"
-    )  # read when the libraries are imported
-    os.environ["OMP_NUM_THREADS"] = (
-        "1"  # tiny models gain nothing from threads, which spin when cores are shared
-    )
+    os.environ.update(VLM_DDP_TEST_OWNER="1", HF_HOME=HOME, HF_HUB_OFFLINE="1")
+    os.environ["OMP_NUM_THREADS"] = "1"  # threads gain nothing here, and spin on shared cores
     atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 if not os.environ.get("VLM_DDP_TEST_CUDA"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -39,7 +35,7 @@ import train_ddp
 from vlm_ddp import flags
 from vlm_ddp.dataset.example import IMAGE
 from vlm_ddp.dataset.media.video import Clip
-from vlm_ddp.nets import cpu, downloads
+from vlm_ddp.nets import cpu, downloads, random_models, verify
 from vlm_ddp.parallel import launch
 from vlm_ddp.run import Run
 from vlm_ddp.util import checkpoint_format
@@ -47,6 +43,8 @@ from vlm_ddp.util import checkpoint_format
 ROOT = Path(__file__).resolve().parents[1]
 FAMILIES = ["florence2", "smolvlm", "llava", "qwen2_vl"]
 MAIN_FAMILIES = FAMILIES[:2]
+ALL_FAMILIES = [name for name in random_models.BUILDERS if name != "smolvlm2"]
+CHAT_FAMILIES = [name for name in ALL_FAMILIES if name not in ("florence2", "paligemma")]
 QUESTIONS = [
     "What is the total?",
     "What is the date?",
@@ -292,6 +290,8 @@ class Parts:
         self.ranks = SimpleNamespace(dtype=dtype, device=CPU, sharded=False)
         torch.manual_seed(0)
         self.model = self.task.load_model(files, self.ranks, training=True).place(CPU)
+        if self.task.has_prompts:
+            self.model.set_level(verify.allowed_levels(self.model, args.sharing)[0])
         cpu.speed_up(self.model, args.attention)
         with torch.no_grad():
             for name, parameter in self.model.named_parameters():
@@ -324,80 +324,106 @@ def gradients(net):
     }
 
 
+ENDS_OF_TURN = ("<|im_end|>", "<end_of_turn>", "<turn|>", "<end_of_utterance>")
+
+
 def plain_inputs(processor, example, answered=True, frames=8):
     """One example through the processor alone, with labels on each answer and its end token."""
-    clips = [media.sample(frames) for media in example.images if isinstance(media, Clip)]
-    images, tokenizer = [picture.open() for picture in example.images] or None, processor.tokenizer
+    tokenizer = processor.tokenizer
     if not processor.chat_template:
+        images = [picture.open() for picture in example.images] or None
+        if "PaliGemma" in type(processor).__name__:
+            text = "<image>" * len(images) + example.question
+            suffix = example.answers[0] if answered else None
+            inputs = processor(text=[text], images=[images], suffix=suffix, return_tensors="pt")
+            return {k: v for k, v in inputs.items() if answered or k != "labels"}
         inputs = processor(text="<VQA>" + example.question, images=images, return_tensors="pt")
-        return dict(inputs) | (
-            {"labels": tokenizer(example.answers[0], return_tensors="pt").input_ids}
-            if answered
-            else {}
-        )
+        if answered:
+            inputs["labels"] = tokenizer(example.answers[0], return_tensors="pt").input_ids
+        return dict(inputs)
 
-    def encode(text):
+    def encode(text, media):
+        images = [picture.open() for picture in media if not isinstance(picture, Clip)]
+        clips = [clip.sample(frames) for clip in media if isinstance(clip, Clip)]
+        options = {"images": [images]} if images else {}
         if clips:
-            notes = [
-                {
-                    "total_num_frames": 99,
-                    "fps": 1,
-                    "frames_indices": c.seconds,
-                    "duration": c.duration,
-                }
-                for c in clips
-            ]
-            videos = {
-                "videos": [clip.images for clip in clips],
-                "video_metadata": notes,
-                "do_sample_frames": False,
-            }
-            return processor(text=[text], **videos, return_tensors="pt")
-        return processor(
-            text=[text],
-            images=images and images[: text.count(processor.image_token)],
-            return_tensors="pt",
-        )
+            options["videos"] = [clip.images for clip in clips]
+            options["video_metadata"] = [video_notes(clip) for clip in clips]
+            options["do_sample_frames"] = False
+        if tokenizer.bos_token and text.startswith(tokenizer.bos_token):
+            options["add_special_tokens"] = False  # as `apply_chat_template` does
+        return dict(processor(text=[text], **options, return_tensors="pt"))
 
-    def message(role, text):
-        parts = [
-            [{"type": "video" if clips else "image"}] * bool(n)
-            + [{"type": "text", "text": t}] * bool(t)
-            for n, t in enumerate(text.split(IMAGE))
-        ]
-        return {"role": role, "content": [part for pair in parts for part in pair]}
+    def render(messages, **options):
+        if "enable_thinking" in processor.chat_template:
+            options["enable_thinking"] = False
+        return processor.apply_chat_template(messages, **options)
 
-    messages, spans = [message("system", example.system)] if example.system else [], []
+    messages, prompts, seen = [], [], []
+
+    def say(role, text):
+        content = []
+        for number, words in enumerate(text.split(IMAGE)):
+            if number:
+                seen.append(example.images[len(seen)])
+                content.append({"type": "video" if isinstance(seen[-1], Clip) else "image"})
+            if words:
+                content.append({"type": "text", "text": words})
+        messages.append({"role": role, "content": content})
+
+    if example.system:
+        say("system", example.system)
     for question, answer in example.turns:
-        messages.append(message("user", question))
-        prompt = processor.apply_chat_template(messages, add_generation_prompt=True)
-        messages.append(message("assistant", answer))
-        whole = processor.apply_chat_template(messages).rstrip()
-        whole += "" if whole.endswith(tokenizer.eos_token) else tokenizer.eos_token
-        spans.append((encode(prompt).input_ids.shape[1], encode(whole).input_ids.shape[1]))
+        say("user", question)
+        prompts.append((render(messages, add_generation_prompt=True), list(seen)))
+        say("assistant", answer)
     if not answered:
-        return dict(encode(prompt))
-    inputs = dict(encode(whole))
-    inputs["labels"] = torch.full_like(inputs["input_ids"], -100)
-    for turn, (start, end) in enumerate(spans):
+        return encode(*prompts[-1])
+
+    whole, spans = render(messages), []
+    for turn, (prompt, media) in enumerate(prompts):
+        answer = example.turns[turn][1]
+        start = whole.index(answer, len(os.path.commonprefix([prompt, whole])))
+        end = start + len(answer)
+        ends = [word for word in ENDS_OF_TURN if whole.startswith(word, end)]
+        if not ends and not whole.startswith(tokenizer.eos_token, end):
+            whole = whole[:end] + tokenizer.eos_token + whole[end:]
+        end += len(ends[0] if ends else tokenizer.eos_token)
+        before = prompt if whole.startswith(prompt) else whole[:start]
         if turn not in example.untrained:
-            inputs["labels"][0, start:end] = inputs["input_ids"][0, start:end]
+            spans.append([encode(t, media)["input_ids"].shape[1] for t in (before, whole[:end])])
+    inputs = encode(whole[:end], example.images)
+    inputs["labels"] = torch.full_like(inputs["input_ids"], -100)
+    for start, end in spans:
+        inputs["labels"][0, start:end] = inputs["input_ids"][0, start:end]
     return inputs
 
 
+def video_notes(clip):
+    ticks = [round(1000 * second) for second in clip.seconds]
+    count = {"total_num_frames": len(ticks), "duration": clip.duration}
+    return count | {"fps": 1000, "frames_indices": ticks}
+
+
+@contextmanager
+def plain_net(model):
+    """The same weights, with the library's own attention."""
+    level = model.level
+    model.set_level("none")
+    yield model.net
+    model.set_level(level)
+
+
 def plain_loss_and_gradients(parts):
-    """The same weights in the library's own forward pass with its own attention, one example at
-    a time."""
-    net, total, count = parts.model.net, 0, 0
-    ours = net.config._attn_implementation
-    net.set_attn_implementation("sdpa")
-    net.zero_grad()
-    for number in range(len(parts.examples)):
-        inputs = plain_inputs(parts.encoder.processor, parts.examples.example(number))
-        tokens = int((inputs["labels"] != -100).sum())
-        total, count = total + net(**inputs).loss * tokens, count + tokens
-    (total / count).backward()
-    net.set_attn_implementation(ours)
+    """The library's own forward pass and loss, one example at a time."""
+    total, count = 0, 0
+    with plain_net(parts.model) as net:
+        net.zero_grad()
+        for number in range(len(parts.examples)):
+            inputs = plain_inputs(parts.encoder.processor, parts.examples.example(number))
+            tokens = int((inputs["labels"] != -100).sum())
+            total, count = total + net(**inputs).loss * tokens, count + tokens
+        (total / count).backward()
     return (total / count).detach(), gradients(net)
 
 

@@ -1,5 +1,6 @@
 import random
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from support import FAMILIES, NO_DROPOUT, Parts, assert_same_weights, metrics, t
 
 import data
 import models
-from vlm_ddp.nets.families import Family
+from vlm_ddp.nets import image_features
 
 
 def entries(cache):
@@ -139,10 +140,14 @@ def rotate_in_the_collator(monkeypatch):
 
 def in_the_tower(change):
     def edit(monkeypatch):
-        pixels = Family.pixels
-        monkeypatch.setattr(
-            Family, "pixels", lambda self, images: change(self.net, pixels(self, images))
-        )
+        compute = image_features.compute
+
+        def changed(net, images):
+            (image,) = images
+            pixels = change(net, image.tensors["pixel_values"])
+            return compute(net, [replace(image, tensors=image.tensors | {"pixel_values": pixels})])
+
+        monkeypatch.setattr(image_features, "compute", changed)
 
     return edit
 
@@ -222,7 +227,7 @@ def test_augmentation_differs_by_epoch_and_does_not_tilt_a_page_whose_answers_ho
             tmp_path / "r.jsonl", [{"image": "grey.png", "question": "Where?", "answer": answer}]
         )
         collator = Parts(tiny("florence2"), rows, "--augment").collator
-        return collator[epoch, [0]][0].images[0].pixels
+        return collator[epoch, [0]][0].images[0].tensors["pixel_values"]
 
     Image.new("RGB", (200, 200), "grey").save(tmp_path / "grey.png")
     assert not torch.equal(pixels("x", 0), pixels("x", 1))

@@ -4,20 +4,30 @@ question at a time."""
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FAMILIES, MAIN_FAMILIES, Parts, assert_equals_plain, plain_inputs, write_rows
+from support import (
+    ALL_FAMILIES,
+    CHAT_FAMILIES,
+    FAMILIES,
+    MAIN_FAMILIES,
+    Parts,
+    assert_equals_plain,
+    plain_inputs,
+    write_rows,
+)
+from torch.nn.modules.conv import _ConvNd
 from torch.utils.flop_counter import FlopCounterMode
 
 import models
 from vlm_ddp.dataset.example import IMAGE, Example
 from vlm_ddp.dataset.media.images import Picture
 from vlm_ddp.inputs import micro_batch, packing
-from vlm_ddp.nets import attention, cpu, loading, model_files
+from vlm_ddp.nets import attention, cpu, loading, model_files, random_models
 from vlm_ddp.nets.generation import generate
 from vlm_ddp.parallel import layers
 
 
 @pytest.mark.parametrize("more", [(), ("--use-lora",)], ids=["full", "lora"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_loss_and_gradients_equal_the_plain_ones(tiny, docs, family, more):
     assert_equals_plain(Parts(tiny(family), docs, *more))
 
@@ -47,7 +57,7 @@ def test_no_option_changes_the_result(tiny, docs, family, more):
     assert_equals_plain(Parts(tiny(family), docs, *more))
 
 
-@pytest.mark.parametrize("family", ["smolvlm", "qwen2_vl"])
+@pytest.mark.parametrize("family", CHAT_FAMILIES)
 def test_conversations_several_images_and_text_alone_equal_the_plain_ones(
     tiny, docs, tmp_path, family
 ):
@@ -83,7 +93,7 @@ def test_florence_labels_are_shifted_once(tiny, docs):
     inputs = plain_inputs(parts.encoder.processor, parts.examples.example(0))
     labels = inputs.pop("labels")
     ours = parts.loss(parts.batches([0])[0])
-    parts.model.net.set_attn_implementation("sdpa")
+    parts.model.set_level("none")
     logits = parts.model.net(
         **inputs, decoder_input_ids=torch.cat([torch.tensor([[2]]), labels[:, :-1]], 1)
     ).logits
@@ -94,17 +104,17 @@ def test_florence_labels_are_shifted_once(tiny, docs):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_tower_sees_each_image_once_and_no_padding_tile(tiny, docs, family):
     parts, seen = Parts(tiny(family), docs), []
-    parts.model.part("vision").register_forward_pre_hook(
-        lambda _, inputs: seen.append(len(inputs[0]))
-    )
+    tower = parts.model.part("vision")
+    first = next(module for module in tower.modules() if isinstance(module, _ConvNd))
+    first.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel()))
     (batch,) = parts.batches()
     parts.loss(batch)
     alone = [
-        parts.encoder.process(parts.examples.example(n).images[0].open()).pixels
+        parts.encoder.process(parts.examples.example(n).images[0].open()).tensors["pixel_values"]
         for n in parts.examples.firsts()
     ]
     assert len(batch.indices) == 13 and len(alone) == 5
-    assert seen == [sum(map(len, alone))]
+    assert sum(seen) == sum(pixels.numel() for pixels in alone)
 
 
 def test_a_row_holds_each_prefix_once_and_logits_come_only_at_answers(tiny, docs):
@@ -112,12 +122,8 @@ def test_a_row_holds_each_prefix_once_and_logits_come_only_at_answers(tiny, docs
     parts.model.net.lm_head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     (batch,) = parts.batches()
     parts.loss(batch)
-    features = batch.inputs.ids[batch.inputs.ids < 0]
-    assert (
-        len(features)
-        == len(features.unique())
-        == sum(page.tokens.count(parts.encoder.image_token) for page in batch.images)
-    )
+    places = int((batch.inputs.ids == parts.encoder.image_token).sum())
+    assert places == sum(image.tokens.count(parts.encoder.image_token) for image in batch.images)
     assert len(batch.inputs.ids) < batch.stats["tokens"] * 0.6
     assert rows == [batch.count]
 
@@ -181,13 +187,13 @@ def test_a_chunked_loss_and_checkpointed_activations_change_nothing_even_with_dr
     assert small < large / 3
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_answers_equal_those_of_plain_generate(tiny, docs, family):
     parts = Parts(tiny(family), docs, "--max-new-tokens", 8, generate=True)
     net, (batch,) = parts.model.eval().net, parts.batches()
     with torch.no_grad():  # larger weights, so that answers differ between questions
         for parameter in parts.model.part("language").parameters():
-            parameter *= 4 if parameter.ndim > 1 else 1
+            parameter *= 4 if parameter.ndim > 1 and family in random_models.CLASSIC else 1
     endless = generate(parts.model, batch, set())
     stop = {
         endless[0][1],
@@ -196,7 +202,7 @@ def test_answers_equal_those_of_plain_generate(tiny, docs, family):
     }  # so that they end at different times
     ours = generate(parts.model, batch, stop)
     assert len(set(map(len, ours))) > 1 and len(set(map(tuple, ours))) > 3
-    net.set_attn_implementation("sdpa")
+    parts.model.set_level("none")
     for number, answer in zip(batch.indices, ours, strict=True):
         inputs = plain_inputs(
             parts.encoder.processor, parts.examples.example(number), answered=False
@@ -274,8 +280,10 @@ def test_loading_prompts_and_generation_need_no_process_group_and_no_flags(tiny,
     picture = Picture(str(docs / "images/0.png"))
     example = Example((picture,), ((IMAGE + "Who sent it?", ""),), answers=())
     encoded = micro_batch.encode(encoder, 0, example, [encoder.open(picture)], False, 4)
-    (ours,) = generate(model, micro_batch.assemble(encoder, [encoded], False, 4), set())
+    (ours,) = generate(
+        model, micro_batch.assemble(encoder, model.level, [encoded], False, 4), set()
+    )
     assert not torch.distributed.is_initialized()
-    model.net.set_attn_implementation("sdpa")
+    model.set_level("none")
     inputs = plain_inputs(encoder.processor, example, answered=False)
     assert ours == model.net.generate(**inputs, max_new_tokens=4)[0, -4:].tolist()

@@ -50,7 +50,7 @@ def test_the_assembled_model_gives_the_plain_loss_and_keeps_the_language_model(d
         hf.AutoModelForCausalLM.from_pretrained(words[-1]),
         torch.tensor([[5, 9, 70, 33]]),
     )
-    parts.model.net.set_attn_implementation("sdpa")
+    parts.model.set_level("none")
     torch.testing.assert_close(parts.model.net(ids).logits[..., :-1], original(ids).logits)
 
 

@@ -20,7 +20,6 @@ from benchmarks import counted
 from tasks import text_to_video
 from vlm_ddp import flags
 from vlm_ddp.dataset import sources
-from vlm_ddp.nets import families
 from vlm_ddp.nets.generation import Sampling
 from vlm_ddp.tasklib import llava_assembly
 
@@ -44,7 +43,7 @@ def built(config, args, family=None):
     """(the model, its parameters by part, those that train by part)."""
     with torch.device("meta"):
         auto = hf.AutoModelForCausalLM if family else hf.AutoModelForImageTextToText
-        model = models.VLM(auto.from_config(config), family or families.of(config), torch.bfloat16)
+        model = models.VLM(auto.from_config(config), torch.bfloat16)
         models.choose_what_trains(model, args)
     total, trained = Counter(), Counter()
     for name, parameter in model.net.named_parameters():
@@ -222,7 +221,7 @@ def test_padding_and_stretching_keep_what_a_centre_crop_cuts_and_are_remembered(
 
     def dark(model, *more):
         return (
-            (Parts(model, rows, *more).batches()[0].images[0].pixels[0, 0] < -1)
+            (Parts(model, rows, *more).batches()[0].images[0].tensors["pixel_values"][0, 0] < -1)
             .float()
             .mean()
             .item()

@@ -11,7 +11,8 @@ from data import Collator, GroupedSampler
 from vlm_ddp.dataset import splits
 from vlm_ddp.dataset.index import ENTRY, Examples
 from vlm_ddp.inputs import packing
-from vlm_ddp.inputs.prompts import ImageInput, Tokens
+from vlm_ddp.inputs.prompts import ANSWER, MEDIA, PROMPT, ImageInput, Tokens
+from vlm_ddp.nets.prefix import Tree
 from vlm_ddp.run import Run
 
 GROUPS = st.lists(st.integers(0, 12), min_size=1, max_size=60)
@@ -133,24 +134,30 @@ SEQUENCES = st.lists(
 
 @given(SEQUENCES)
 def test_each_packed_token_sees_exactly_its_own_sequence(shapes):
-    image, pages = 9, [ImageInput(str(n), [8, *[9] * (1 + 70 * n), 8], []) for n in range(3)]
+    sizes = [3 + 70 * n for n in range(3)]
+    images = [ImageInput(str(n), [9] * size, placed=size) for n, size in enumerate(sizes)]
     sequences = []
     for before, shown, question, answer in shapes:
-        prompt = [7, *before, *(token for n in shown for token in pages[n].tokens), *question]
-        ids = np.array([*prompt, *answer, 5])
-        sequences.append(Tokens(ids, np.arange(len(ids)) >= len(prompt), [pages[n] for n in shown]))
-    row = packing.pack(sequences, pages, image)
-    visible = torch.block_diag(*packing.block_masks(row))
-    expected = [
-        (ids[:at].tolist(), ids[at])
-        for ids, sequence in zip(
-            packing.number_features(sequences, pages, image), sequences, strict=True
-        )
-        for at in np.flatnonzero(sequence.trains)
-    ]
-    assert [
-        (row.ids[visible[at]].tolist(), target)
-        for at, target in zip(row.answer_at, row.targets, strict=True)
-    ] == expected
-    assert torch.equal(visible.sum(1) - 1, row.positions)
-    assert torch.equal(visible, packing.sees(torch.arange(len(row.ids)), row.ends))
+        places = [9] * sum(sizes[n] for n in shown)
+        ids = np.array([7, *before, *places, *question, *answer, 5])
+        lengths = [1 + len(before), len(places), len(question), len(answer) + 1]
+        kinds = np.repeat([PROMPT, MEDIA, PROMPT, ANSWER], lengths)
+        sequences.append(Tokens(ids, kinds, [images[n] for n in shown]))
+    row = packing.pack(sequences, images)
+    visible = torch.block_diag(*Tree(row).visible(lambda queries, keys: keys <= queries))
+
+    image_at = {}  # each image's first place in the row
+    for sequence, path in zip(sequences, row.paths, strict=True):
+        assert row.ids[path].tolist() == sequence.ids[:-1].tolist()
+        for depth, place in enumerate(path):
+            assert visible[place].nonzero()[:, 0].tolist() == path[: depth + 1].tolist()
+        for start, image in zip(sequence.image_starts(), sequence.images, strict=True):
+            assert image_at.setdefault(path[start], image.key) == image.key
+    assert [image_at[place] for place in sorted(image_at)] == list(map(str, row.image_order))
+    assert row.targets.tolist() == [token for s in sequences for token in s.ids[s.trains]]
+    assert torch.equal(visible.sum(1) - 1, row.depths)
+
+    history = {-1: []}  # what a recurrent layer has read at the end of each segment
+    for number, segment in enumerate(row.segments):
+        history[number] = history[segment.parent] + list(range(segment.start, segment.end))
+        assert history[number] == visible[segment.end - 1].nonzero()[:, 0].tolist()

@@ -256,7 +256,7 @@ def test_a_loader_worker_hands_over_its_batches_without_shared_memory(tiny, docs
     ((batch,),) = DataLoader(parts.collator, sampler=sampler, batch_size=None, **options)
     (expected,) = parts.batches()
     for got, wanted in (
-        (batch.images[0].pixels, expected.pages[0].pixels),
+        (batch.images[0].tensors["pixel_values"], expected.images[0].tensors["pixel_values"]),
         (batch.inputs.ids, expected.inputs.ids),
     ):
         assert torch.equal(got, wanted) and not got.is_shared()

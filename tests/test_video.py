@@ -21,7 +21,17 @@ from vlm_ddp.dataset.sources import Options
 from vlm_ddp.nets.generation import generate
 from vlm_ddp.util.errors import BadRow
 
-VIDEO_FAMILIES = ["smolvlm2", "qwen2_vl"]
+VIDEO_FAMILIES = [
+    "smolvlm2",
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_5",
+    "gemma4",
+    "internvl",
+    "llava_onevision",
+    "glm_ocr",
+]
 
 
 def encoded(path):
@@ -122,9 +132,7 @@ def clips(tmp_path_factory):
     return write_rows(folder / "rows.jsonl", rows)
 
 
-@pytest.mark.parametrize(
-    "more", [(), ("--use-lora",), ("--pack-images", 1)], ids=["packed", "lora", "unpacked"]
-)
+@pytest.mark.parametrize("more", [(), ("--use-lora", "--pack-images", 1)], ids=["packed", "lora"])
 @pytest.mark.parametrize("family", VIDEO_FAMILIES)
 def test_questions_on_clips_give_the_plain_loss_and_gradients(tiny, clips, family, more):
     assert_equals_plain(Parts(tiny(family), clips, *more))
@@ -136,7 +144,7 @@ def test_a_clip_is_encoded_once_and_answered_as_by_generate(tiny, clips, family)
     (batch,) = parts.batches([0, 2])
     assert len(batch.images) == 1 and len(batch.inputs.ids) < len(batch.images[0].tokens) + 50
     ours = generate(parts.model.eval(), batch, set())
-    parts.model.net.set_attn_implementation("sdpa")
+    parts.model.set_level("none")
     for number, answer in zip(batch.indices, ours, strict=True):
         inputs = plain_inputs(
             parts.encoder.processor, parts.examples.example(number), answered=False
@@ -209,7 +217,10 @@ def test_smolvlm_at_fewer_pixels_is_still_the_plain_model_and_its_checkpoint_kee
     tiny, clips, tmp_path
 ):
     def shapes(*words):
-        return [tuple(page.pixels.shape) for page in Parts(*words).batches([0, 3])[0].images]
+        return [
+            tuple(next(iter(page.tensors.values())).shape[1:])
+            for page in Parts(*words).batches([0, 3])[0].images
+        ]
 
     fewer = ("--max-pixels", 20 * 20)
     assert_equals_plain(Parts(tiny("smolvlm2"), clips, *fewer))

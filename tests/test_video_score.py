@@ -54,7 +54,7 @@ def test_loss_and_gradients_equal_those_of_the_plain_forward_pass(tiny, scored, 
     net, losses = parts.model.net, []
     torch.nn.init.normal_(net.task_head.weight, std=0.1)
     ours = parts.loss_and_gradients()
-    net.set_attn_implementation("sdpa")
+    parts.model.set_level("none")
     net.zero_grad()
     for example in map(parts.examples.example, range(len(parts.examples))):
         inputs = plain_inputs(parts.encoder.processor, example, answered=False, frames=4)

@@ -230,7 +230,8 @@ class PromptEncoder(ABC):
     def added_tokens(self) -> set[int]:
         """Those that are never a part of a word. White space may be added too, and does merge."""
         added = self.tokenizer.added_tokens_decoder.items()
-        return {number for number, token in added if token.content.strip()} | {self.image_token}
+        numbers = {number for number, token in added if token.content.strip()}
+        return numbers if self.image_token is None else numbers | {self.image_token}
 
     def media_of(self, inputs: Any) -> dict[str, Tensor]:
         of_text = ("input_ids", "attention_mask", "labels", *TOKEN_TYPES)

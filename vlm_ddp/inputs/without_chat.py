@@ -65,6 +65,8 @@ class PlainEncoder(PromptEncoder):
 
     def process_together(self, images: list[ImageInput]) -> Any:
         sources = [image.source for image in images if isinstance(image.source, Image.Image)]
+        if len(sources) == 1:
+            return self.run_processor(sources)
         text = self.image_mark * len(sources) + PROBE
         return self.processor(text=[text], images=[sources], return_tensors="pt")
 

@@ -76,16 +76,19 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     is_plain = not others.get("softcap") and others.get("s_aux") is None
-    if row is None or not hasattr(attention_mask, "rule") or not is_plain:
+    carrier = attention_mask
+    if getattr(carrier, "_base", None) is not None:  # Gemma 4 passes on a view of it
+        carrier = carrier._base
+    if row is None or not hasattr(carrier, "rule") or not is_plain:
         raise UserError(f"{type(module).__name__} needs more than plain, masked attention")
     query, key = query.to(value.dtype), key.to(value.dtype)  # rotary embeddings may widen them
     scale = scaling or query.shape[-1] ** -0.5
     heads = query.shape[1]
     repeats = heads // key.shape[1]  # query heads for each key head
-    if repeats not in attention_mask.masks:
-        visible = row.visible(attention_mask.rule)
-        attention_mask.masks[repeats] = [additive(v, value.dtype).tile(repeats, 1) for v in visible]
-    masks = attention_mask.masks[repeats]
+    if repeats not in carrier.masks:
+        visible = row.visible(carrier.rule)
+        carrier.masks[repeats] = [additive(v, value.dtype).tile(repeats, 1) for v in visible]
+    masks = carrier.masks[repeats]
 
     queries = query.split([len(mask) // repeats for mask in masks], dim=2)
     columns = [mask.shape[1] for mask in masks]

@@ -3,12 +3,12 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from vlm_ddp.inputs import ImageInput
 
@@ -96,7 +96,7 @@ def split(features: Features, count: int) -> list[Features]:
     return parts
 
 
-def join(parts: list[Features]) -> SimpleNamespace:
+def join(parts: list[Features]) -> ModelOutput:
     """What `get_image_features` would have returned for all these images together."""
     layers = [by_layer(part) for part in parts]
     features: Features = {}
@@ -107,9 +107,11 @@ def join(parts: list[Features]) -> SimpleNamespace:
         else:
             features |= flat(name, [item for value in values for item in value])
     fields = {key.split(".")[0] for key in features}
-    return SimpleNamespace(
-        **{name: nested(features, name) for name in fields}, last_hidden_state=None
-    )
+    output = ModelOutput()
+    for name in fields:
+        output[name] = nested(features, name)
+    output.last_hidden_state = None
+    return output
 
 
 def as_arguments(

@@ -81,9 +81,10 @@ def write_final_metrics(run: Run, last: dict[str, Any], train_set: Examples, bes
     final: dict[str, Any] = last | {"best_checkpoint": best.name}
     final["real_token_share"] = run.stats["real positions"] / positions if positions else None
     counts = run.by_source(len(train_set.streams))
-    if len(counts) > 1 and sum(counts):
+    total = sum(counts)
+    if len(counts) > 1 and total:
         final["sources"] = [
-            {"dataset": name, "examples": count, "share": count / sum(counts)}
+            {"dataset": name, "examples": count, "share": count / total}
             for name, count in zip(train_set.streams, counts, strict=True)
         ]
         shares = [f"{one['share']:.1%} {Path(one['dataset']).name}" for one in final["sources"]]
