@@ -21,7 +21,6 @@ from vlm_ddp.inputs import MicroBatch
 from vlm_ddp.inputs.padding import Padded
 from vlm_ddp.nets import Backbone, ModelFiles, adapters, loading, model_files, trainable
 from vlm_ddp.util.console import log
-from vlm_ddp.util.errors import UserError
 
 LOGITS_AT_ONCE = 2**25  # 128 MB in float32
 Result = TypeVar("Result")
@@ -105,8 +104,6 @@ def load_for_training(
         choose_what_trains(model, args, new_tokens=vocabulary > 0)
     if vocabulary:
         trainable.check_new_tokens(net, vocabulary)
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise UserError(f"--freeze {' '.join(args.freeze)} leaves nothing to train")
     return model.train()
 
 

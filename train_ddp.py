@@ -104,6 +104,7 @@ def train(local_rank: int, world_size: int, job: Job) -> int:
 
     torch.manual_seed(args.seed)  # the same on all ranks, so that they draw the same adapters
     model = task.load_model(job.weights, ranks, training=True)
+    optimizers.check_something_trains(model, args)
     if args.activation_checkpointing:
         layers.checkpoint_activations(model)
     if ranks.sharded:  # FSDP, tensor parallelism, or both

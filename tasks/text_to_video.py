@@ -234,6 +234,12 @@ class Task(tasks.Task):
         bad = highest_id >= self.vocabulary
         cause = f"a token is outside 0 to {self.vocabulary - 1}"
         faults = [f"{examples.where(index)}: {cause}" for index in np.flatnonzero(bad).tolist()]
+        if faults and not self.args.skip_bad_rows:  # name those of the other splits too
+            faults = [
+                f"{source.where(row)}: {cause}"
+                for source in token_sources(examples)
+                for row in np.flatnonzero(source.highest >= self.vocabulary).tolist()
+            ]
         check.report(faults, self.args.skip_bad_rows)
         return examples.select(~bad)
 

@@ -35,6 +35,7 @@ import train_ddp
 from vlm_ddp import flags
 from vlm_ddp.dataset.example import IMAGE
 from vlm_ddp.dataset.media.video import Clip
+from vlm_ddp.inputs.packing import common_length
 from vlm_ddp.nets import cpu, downloads, random_models, verify
 from vlm_ddp.parallel import launch
 from vlm_ddp.run import Run
@@ -383,15 +384,17 @@ def plain_inputs(processor, example, answered=True, frames=8):
     whole, spans = render(messages), []
     for turn, (prompt, media) in enumerate(prompts):
         answer = example.turns[turn][1]
-        start = whole.index(answer, len(os.path.commonprefix([prompt, whole])))
+        start = whole.index(answer, common_length(*(np.array(list(t)) for t in (prompt, whole))))
         end = start + len(answer)
         ends = [word for word in ENDS_OF_TURN if whole.startswith(word, end)]
-        if not ends and not whole.startswith(tokenizer.eos_token, end):
-            whole = whole[:end] + tokenizer.eos_token + whole[end:]
-        end += len(ends[0] if ends else tokenizer.eos_token)
-        before = prompt if whole.startswith(prompt) else whole[:start]
+        end_token = "<|user|>" if "[gMASK]" in whole else (*ends, tokenizer.eos_token)[0]
+        if not whole.startswith(end_token, end):
+            whole = whole[:end] + end_token + whole[end:]
+        end += len(end_token)
+        before = prompt if whole.startswith(prompt) else whole[:start].rstrip(" ")
+        ids = [encode(text, media)["input_ids"][0].numpy() for text in (before, whole[:end])]
         if turn not in example.untrained:
-            spans.append([encode(t, media)["input_ids"].shape[1] for t in (before, whole[:end])])
+            spans.append((common_length(*ids), len(ids[1])))
     inputs = encode(whole[:end], example.images)
     inputs["labels"] = torch.full_like(inputs["input_ids"], -100)
     for start, end in spans:

@@ -193,7 +193,9 @@ def test_answers_equal_those_of_plain_generate(tiny, docs, family):
     net, (batch,) = parts.model.eval().net, parts.batches()
     with torch.no_grad():  # larger weights, so that answers differ between questions
         for parameter in parts.model.part("language").parameters():
-            parameter *= 4 if parameter.ndim > 1 and family in random_models.CLASSIC else 1
+            if parameter.ndim > 1 and family in random_models.CLASSIC:
+                parameter *= 4
+    net.lm_head.weight = torch.nn.Parameter(torch.randn_like(net.lm_head.weight))  # untied
     endless = generate(parts.model, batch, set())
     stop = {
         endless[0][1],
@@ -215,7 +217,10 @@ def test_answers_equal_those_of_plain_generate(tiny, docs, family):
         }
         if family == "florence2":
             plain = net.generate(
-                **inputs, **options, decoder_input_ids=torch.tensor([[2, 0]]), suppress_tokens=[0]
+                **inputs,
+                **options,
+                decoder_input_ids=torch.tensor([[2, 0]]),
+                bad_words_ids=[[0, 0]],
             )[0, 2:]
         else:
             plain = net.generate(**inputs, **options)[0, inputs["input_ids"].shape[1] :]

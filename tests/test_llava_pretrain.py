@@ -126,7 +126,7 @@ def test_a_resume_with_another_tower_is_refused(docs, joining, tmp_path, capsys)
 @pytest.mark.parametrize(
     ("pair", "more", "cause"),
     [
-        (("clip", "gemma2"), (), "needs more than the masked attention"),
+        (("clip", "gemma2"), ("--sharing", "prefix"), "needs more than plain, masked attention"),
         (("clip", "mistral"), ("--image-size", 64), "doesn't turn 64 by 64 pixels"),
         (("mistral", "mistral"), (), "can't join"),
         (("clip", "mistral"), ("--use-lora",), "train the projector"),

@@ -156,6 +156,8 @@ def test_what_is_not_finite_reaches_neither_weights_nor_checkpoints(
     seen, real_loss = [], tasks.Task.loss
 
     def poisoned(self, model, batch):
+        if not model.training:
+            return real_loss(self, model, batch)
         seen.append(model.net.lm_head.weight.detach().clone())
         loss = real_loss(self, model, batch)["loss"]
         if len(seen) == 3 and poison == "gradient":

@@ -28,7 +28,7 @@ from support import (
 from vlm_ddp.nets import random_models
 from vlm_ddp.util import checkpoint_format, scripts_folder
 
-EVERY_STEP = ("--use-lora", "--global-batch-size", 4, "--save-steps", 1, "--keep-checkpoints", 9)
+EVERY_STEP = ("--use-lora", "--global-batch-size", 4, "--save-steps", 1, "--keep-checkpoints", 99)
 
 
 def main_of_copy(folder, words):

@@ -18,7 +18,7 @@ import evaluate
 from tasks import text_to_video
 from vlm_ddp import export, flags, tokenize_clips
 from vlm_ddp.dataset.sources import Options
-from vlm_ddp.nets import attention
+from vlm_ddp.nets import cpu
 from vlm_ddp.synthetic import shapes
 from vlm_ddp.tasklib import token_rows
 from vlm_ddp.tasklib.video_tokenizer import Layout, VideoTokenizer
@@ -46,7 +46,7 @@ def test_any_caption_stays_text(tokens, caption):
 
 @pytest.mark.parametrize("kernel", ["sdpa", "eager"])
 def test_the_loss_is_the_plain_models_on_the_frames_alone(tokens, monkeypatch, kernel):
-    monkeypatch.setattr(attention, "STRIP", 16)
+    monkeypatch.setattr(cpu, "STRIP", 16)
     parts = Parts(None, tokens, *TASK, "--attention", kernel)
     ours, net = parts.loss_and_gradients(), parts.model.net
     rows = torch.from_numpy(np.load(tokens / "clips.npy")[parts.examples.index["row"]]).long()

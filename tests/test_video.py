@@ -191,7 +191,7 @@ def test_pixel_limits_and_the_frame_count_set_the_tokens_and_are_remembered(
     tiny, clips, tmp_path, capsys
 ):
     def tokens(model, *more):
-        return len(Parts(model, clips, *more).batches([0])[0].images[0].tokens)
+        return len(Parts(model, clips, *more).batches([0])[0].images[0].tokens) - 2  # start, end
 
     limits = ("--video-frames", 4, "--min-pixels", 20 * 784, "--max-pixels", 30 * 784)
     assert 2 * 20 <= tokens(tiny("qwen2_vl"), *limits) <= 2 * 30
@@ -248,7 +248,7 @@ def test_other_frames_are_not_served_from_the_cache(tiny, clips, empty_cache):
         parts.collator.last_epoch = 1
         found = parts.model.encode_images(parts.batches([0])[0])
         parts.model.close()
-        return found
+        return found[0]["pooler_output.0"]
 
     assert not torch.equal(features(3), features(4))
 
@@ -256,7 +256,7 @@ def test_other_frames_are_not_served_from_the_cache(tiny, clips, empty_cache):
 @pytest.mark.parametrize("family", ["florence2", "llava"])
 def test_a_model_that_takes_no_video_says_so(tiny, clips, tmp_path, capsys, family):
     train(tiny(family), clips, tmp_path / "run", "--no-validation", status=2)
-    assert "use SmolVLM2 or Qwen2-VL" in capsys.readouterr().err
+    assert f"a {family} model takes none" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import itertools
 import re
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -52,17 +53,32 @@ class ChatEncoder(PromptEncoder):
         super().__init__(processor, config, settings)
         if not self.image_mark:
             raise UserError(f"the processor of this {config.model_type} model has no image token")
-        self.video_mark = str(getattr(processor, "video_token", None) or "<video>")
-        self.marks = re.compile(f"{re.escape(self.image_mark)}|{re.escape(self.video_mark)}")
         template = str(processor.chat_template)
         self.options = {"enable_thinking": False} if "enable_thinking" in template else {}
+        self.video_mark = self.find_video_mark()
+        self.marks = re.compile(f"{re.escape(self.image_mark)}|{re.escape(self.video_mark)}")
         self.thinks = "</think>" in template
         spaced = {"role": "user", "content": [{"type": "text", "text": "\t\0\t"}]}
         self.trims = "\t\0\t" not in self.render([spaced])  # the white space around each text
         self.outlines: dict[tuple[bool, tuple[str, ...]], Outline] = {}
+        # LLaVA's template has no end-of-turn token. Without one, a model never learns to stop.
+        self.usual_end: str = self.tokenizer.eos_token
+        with suppress(BadRow):  # GLM's answers end where the next turn starts
+            self.usual_end = self.make_outline(False, ("T", "T")).turns[0].end
         (turn,) = self.outline(False, ("T",)).turns
         self.lead = turn.lead.strip()
         self.stop = {int(self.tokenize([Piece(turn.end)])[0][-1]), self.tokenizer.eos_token_id}
+
+    def find_video_mark(self) -> str:
+        """With the two tokens that the template may put around it, which processors look for."""
+        mark = str(getattr(self.processor, "video_token", None) or "<video>")
+        text = {"type": "text", "text": "x"}
+        with suppress(BadRow):
+            turn = self.render([{"role": "user", "content": [text, {"type": "video"}, text]}])
+            wrapped = re.search(rf"<[^<>\s]+>{re.escape(mark)}<[^<>\s]+>", turn)
+            if wrapped:
+                return wrapped[0]
+        return mark
 
     def decode(self, ids: list[int]) -> str:
         """A template that always opens a thought has it closed first, which is no answer yet."""
@@ -174,10 +190,7 @@ class ChatEncoder(PromptEncoder):
             rest = whole[answer_start + len(slot) :]
             end = self.end_of_turn(rest)
             lead = whole[prompt_end:answer_start]
-            # LLaVA's template has no end-of-turn token. Without one, a model never learns to stop.
-            turns.append(
-                Turn(as_parts(whole[done:prompt_end]), lead, end or self.tokenizer.eos_token)
-            )
+            turns.append(Turn(as_parts(whole[done:prompt_end]), lead, end or self.usual_end))
             done = len(whole) - len(rest) + len(end)
         return Outline(turns, as_parts(prompts[-1]))
 
@@ -194,7 +207,7 @@ class ChatEncoder(PromptEncoder):
             )
 
     def end_of_turn(self, rest: str) -> str:
-        """The special token that follows an answer, with any spaces before it. Empty if none does."""
+        """The special token that follows an answer, with any spaces before it. May be empty."""
         tokens = self.tokenizer.added_tokens_decoder.values()
         words = rest.lstrip(" ")
         found = [t.content for t in tokens if t.special and words.startswith(t.content)]
@@ -261,8 +274,13 @@ class ChatEncoder(PromptEncoder):
             ]
         return self.with_images(*self.tokenize(pieces), images)
 
+    def as_shown(self, images: list[ImageInput]) -> list[ImageInput]:
+        """The images of one example. Most processors treat each as they would treat it alone."""
+        return images
+
     def encode(self, example: Example, images: list[ImageInput]) -> list[Tokens]:
         """One sequence, which ends after the last answer that fits."""
+        images = self.as_shown(images)
         ids, kinds = self.tokens(example, images, answered=True)
         whole = Tokens(ids, kinds, images)
         if len(ids) <= self.max_length:
@@ -278,6 +296,7 @@ class ChatEncoder(PromptEncoder):
         return [Tokens(ids[:end], kinds[:end], images[:kept], cut=len(ids) - end)]
 
     def encode_prompt(self, example: Example, images: list[ImageInput], room: int) -> Tokens:
+        images = self.as_shown(images)
         ids, kinds = self.tokens(example, images, answered=False)
         excess = max(len(ids) - self.max_length, len(ids) + room - self.model_limit)
         if excess > 0 and len(example.turns) > 1:  # `prompt` drops a turn instead
@@ -292,6 +311,25 @@ class ChatEncoder(PromptEncoder):
             index["images"].astype(np.int64) * self.most_tokens(clips) + index["turns"] * per_turn
         )
         return most + index["prompt_bytes"] + index["answer_bytes"] > self.max_length
+
+
+class OneVisionEncoder(ChatEncoder):
+    """LLaVA-OneVision cuts an image into tiles only if it is the example's only one."""
+
+    def process(self, image: Image.Image, key: str = "") -> ImageInput:
+        tiled = super().process(image, key)
+        twice = self.run_processor(self.image_mark * 2, [image, image])
+        whole = self.image_input(key + " whole", twice, image, twice["input_ids"].shape[1] // 2)
+        whole.tensors = {name: tensor[:1] for name, tensor in whole.tensors.items()}
+        return replace(tiled, among_others=replace(whole, source=None))
+
+    def as_shown(self, images: list[ImageInput]) -> list[ImageInput]:
+        if sum(image.among_others is not None for image in images) < 2:
+            return images
+        return [
+            replace(image.among_others or image, source=image.source, will_recur=image.will_recur)
+            for image in images
+        ]
 
 
 def as_parts(text: str) -> Parts:

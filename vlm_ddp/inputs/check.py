@@ -49,13 +49,11 @@ def check_prompt_format(examples: Examples, encoder: PromptEncoder, announce: bo
                 example = Example(media, ((IMAGE * len(media) + "Why?", ""),), ())
                 images = [encoder.open(one, keep_source=True) for one in media]
                 ours = encoder.prompt(example, images)
-                if not ours.cut and encoder.processor_ids(example, images) not in (
-                    None,
-                    ours.ids.tolist(),
-                ):
+                expected = encoder.processor_ids(example, images)
+                if expected is not None and not ours.cut and expected != ours.ids.tolist():
                     raise UserError(
-                        f"the processor of this {encoder.config.model_type} model writes an image's "
-                        "tokens in a way that depends on the text around it, which is not supported"
+                        f"the processor of this {encoder.config.model_type} model writes an "
+                        "image's tokens in a way that depends on what is around it"
                     )
                 if count == 1 and announce:
                     log.info(

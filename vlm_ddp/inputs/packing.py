@@ -59,7 +59,7 @@ def distinct_images(sequences: Sequence[Tokens]) -> list[ImageInput]:
 
 
 def with_image_names(sequence: Tokens, images: list[ImageInput]) -> np.ndarray:
-    """The ids, but an image's first token is -1 - its number. Two images' tokens may be the same."""
+    """Two images' ids may be the same. So here an image's first one is -1 - its number."""
     numbers = {image.key: number for number, image in enumerate(images)}
     ids = sequence.ids.copy()
     ids[sequence.image_starts()] = [-1 - numbers[image.key] for image in sequence.images]

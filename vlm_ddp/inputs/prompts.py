@@ -49,6 +49,7 @@ class ImageInput:
     will_recur: bool = False  # it will be seen again, so its features are worth caching
     start: int = 0  # `tokens[start : start + placed]` go into a prompt as they are. Those around
     placed: int = 0  # them are words, which are tokenized together with their neighbours
+    among_others: "ImageInput | None" = None  # its other form, for a processor that has two
 
     @property
     def modality(self) -> str:
@@ -57,7 +58,7 @@ class ImageInput:
 
 @dataclass
 class Tokens:
-    """One sequence. In an encoder-decoder the answer is the decoder's, and the rest the encoder's."""
+    """One sequence. An encoder-decoder's decoder gets the answer, and its encoder the rest."""
 
     ids: np.ndarray
     kinds: np.ndarray
@@ -154,7 +155,7 @@ class PromptEncoder(ABC):
 
     @property
     def takes_text_alone(self) -> bool:
-        """Models that put an image's features in the place of tokens do. Others may need an image."""
+        """A model does if it puts features in the place of tokens. Others may need an image."""
         return self.image_token in self.largest_image.tokens
 
     @cached_property
@@ -209,7 +210,10 @@ class PromptEncoder(ABC):
         """The example's prompt as the processor itself makes it, where it can be asked."""
 
     def process_clip(self, frames: Frames, key: str = "") -> ImageInput:
-        raise UserError(f"the data has clips, and a {self.config.model_type} model takes none")
+        raise UserError(
+            f"the data has clips, and a {self.config.model_type} model takes none; "
+            "use one such as Qwen3-VL"
+        )
 
     def image_input(
         self, key: str, inputs: Any, source: Image.Image | Frames, length: int | None = None

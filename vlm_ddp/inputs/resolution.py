@@ -22,7 +22,7 @@ class Resolution:
 
 
 def apply(processor: ProcessorMixin, config: PretrainedConfig, wanted: Resolution) -> int | None:
-    """Set the processor. Returns the longest edge that we have to shrink images to first, if any."""
+    """Set the processor. Returns the longest edge that we must shrink images to, if any."""
     if wanted == Resolution():
         return None
     settings = processor.image_processor

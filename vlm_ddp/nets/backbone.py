@@ -192,6 +192,8 @@ class Backbone(nn.Module):
             output = prefix.forward(self.net, inputs, arguments)
         else:
             output = self.net.base_model(**arguments, **decoder_input(inputs), use_cache=False)
+        if self.net.config.is_encoder_decoder and not torch.is_grad_enabled():
+            batch.computed["encoded"] = output.encoder_last_hidden_state
         if getattr(output, "router_logits", None):
             batch.computed["balance"] = self.balancing_loss(output.router_logits, inputs)
 

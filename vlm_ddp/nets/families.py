@@ -10,6 +10,7 @@ from transformers import PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from vlm_ddp.inputs import PromptEncoder
+from vlm_ddp.inputs.chat import OneVisionEncoder
 from vlm_ddp.inputs.without_chat import FlorenceEncoder
 from vlm_ddp.util.errors import UserError
 
@@ -56,7 +57,7 @@ FAMILIES = {
     "qwen3_5_moe": TESTED,
     "gemma4": TESTED,
     "mistral3": TESTED,
-    "llava_onevision": TESTED,
+    "llava_onevision": Family(tested=True, encoder=OneVisionEncoder),
     "lfm2_vl": TESTED,
     "glm_ocr": TESTED,
     "paddleocr_vl": TESTED,

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
+from transformers.modeling_outputs import BaseModelOutput
 
 from vlm_ddp.inputs import MicroBatch
 from vlm_ddp.inputs.packing import Packed
@@ -77,6 +78,20 @@ def generate(
         hidden = decoding.send((kept, tokens[kept]))
 
 
+def encoded_prompts(
+    model: Backbone, batch: MicroBatch, arguments: dict[str, Any]
+) -> dict[str, Any]:
+    """An encoder-decoder's `generate` starts from its encoder's output, which the loss may have."""
+    mask = arguments["attention_mask"]
+    has_same_prompts = batch.inputs and batch.prompts and batch.inputs.ids.equal(batch.prompts.ids)
+    if "encoded" in batch.computed and has_same_prompts:
+        output = BaseModelOutput(batch.computed["encoded"])
+    else:
+        encoder = model.part("language").get_submodule("encoder")
+        output = encoder(inputs_embeds=arguments["inputs_embeds"], attention_mask=mask)
+    return {"encoder_outputs": output, "attention_mask": mask}
+
+
 def generate_padded(
     model: Backbone,
     batch: MicroBatch,
@@ -88,6 +103,8 @@ def generate_padded(
     """The model's own `generate`. We choose each token, and say when each answer has ended."""
     indices, room = batch.indices or [0], batch.room or [1]  # a dummy has one row
     answers: list[list[int]] = [[] for _ in indices]
+    if "inputs_embeds" in arguments and model.net.config.is_encoder_decoder:
+        arguments = encoded_prompts(model, batch, arguments)
     settings = model_files.greedy_decoding(model.net, max(room)).to_diff_dict()
     start = settings.pop("forced_bos_token_id", None)  # Florence-2's answers open with it
     if start is not None:
@@ -99,7 +116,7 @@ def generate_padded(
 
     def choose(ids: Tensor, logits: Tensor) -> Tensor:
         if start is not None:
-            logits[:, start] = -torch.inf  # the model can loop on it
+            logits[ids[:, -1] == start, start] = -torch.inf  # the model can loop on it
         tokens = sampling.choose(
             logits, [(i, len(a)) for i, a in zip(indices, answers, strict=True)]
         )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.utils import ModelOutput
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from vlm_ddp.inputs import ImageInput
 
@@ -96,22 +96,28 @@ def split(features: Features, count: int) -> list[Features]:
     return parts
 
 
-def join(parts: list[Features]) -> ModelOutput:
+def join(parts: list[Features]) -> BaseModelOutputWithPooling:
     """What `get_image_features` would have returned for all these images together."""
     layers = [by_layer(part) for part in parts]
     features: Features = {}
     for name, first in layers[0].items():
         values = [of_image[name] for of_image in layers]
         if isinstance(first, Tensor):
-            features[name] = torch.cat(values)
+            features[name] = concatenated(values)
         else:
             features |= flat(name, [item for value in values for item in value])
     fields = {key.split(".")[0] for key in features}
-    output = ModelOutput()
+    output = BaseModelOutputWithPooling()
     for name in fields:
-        output[name] = nested(features, name)
-    output.last_hidden_state = None
+        setattr(output, name, nested(features, name))
     return output
+
+
+def concatenated(tensors: list[Tensor]) -> Tensor:
+    """Clips of unequal length, each [1, tokens, width], become one. A model only reads the rows."""
+    if len({tensor.shape[1:] for tensor in tensors}) == 1:
+        return torch.cat(tensors)
+    return torch.cat([tensor.flatten(0, -2) for tensor in tensors])[None]
 
 
 def as_arguments(

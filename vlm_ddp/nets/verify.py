@@ -56,7 +56,8 @@ class Check:
                     break
                 if wanted != "auto":
                     raise UserError(
-                        f"--sharing {level} is not exact for this model: {fault}. Leave the flag out"
+                        f"--sharing {level} is not exact for this model: {fault}. "
+                        "Leave the flag out"
                     )
                 log.info(f"Sharing: {level} is not exact for this model: {fault}.")
         finally:

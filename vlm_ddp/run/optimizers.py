@@ -10,6 +10,12 @@ from torch.optim import Optimizer
 
 from vlm_ddp.nets import Backbone
 from vlm_ddp.parallel import machine, sharding
+from vlm_ddp.util.errors import UserError
+
+
+def check_something_trains(model: Backbone, args: Namespace) -> None:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError(f"--freeze {' '.join(args.freeze)} leaves nothing to train")
 
 
 def parameter_groups(model: Backbone, args: Namespace) -> list[dict[str, Any]]:
