@@ -1,0 +1,129 @@
+"""Train, resume and export a tiny model of each image-text-to-text type of `transformers`.
+
+    python -m benchmarks.sweep [MODEL_TYPE ...]
+
+Without a type it runs all of them, and writes the table of docs/models.md.
+"""
+
+import argparse
+import io
+import json
+import os
+import re
+import shutil
+import tempfile
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import transformers as hf
+from PIL import Image
+
+import train_ddp
+from benchmarks import tiny_types
+from vlm_ddp import export
+from vlm_ddp.nets import families
+from vlm_ddp.util import checkpoint_format
+
+PAGE = Path(__file__).parents[1] / "docs" / "models.md"
+HEADER = "| type | level | reason |\n| --- | --- | --- |\n"
+
+
+class Outcome(NamedTuple):
+    level: str  # or "refused", "failed" or "not tried"
+    reason: str = ""
+
+
+class Stopped(Exception):
+    """A command ended with an error. The arguments are its status and what it printed."""
+
+
+def command(main: object, *words: object) -> str:
+    """Runs one in this process. Returns what it printed."""
+    assert callable(main)
+    printed = io.StringIO()
+    with redirect_stdout(printed), redirect_stderr(printed):
+        try:
+            status = main([str(word) for word in words])
+        except SystemExit as end:
+            status = end.code
+    if status:
+        raise Stopped(status, printed.getvalue())
+    return printed.getvalue()
+
+
+def last_loss(run: Path) -> float:
+    row = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+    return next(value for name, value in row.items() if name.endswith("_val_loss"))
+
+
+def try_type(model: Path, dataset: Path, work: Path) -> Outcome:
+    """One step of LoRA, a resume for another, and an export, which must give the same loss."""
+    common: list[object] = ["--dataset", dataset, "--output-dir", work, "--report-to", "none"]
+    common += ["--precision", "fp32", "--nproc", 1, "--batch-size", 4, "--max-new-tokens", 3]
+    lora = [*common, "--model", model, "--run-name", "lora", "--use-lora", "--lr", 0.01]
+    try:
+        printed = command(train_ddp.main, *lora, "--max-steps", 1)
+        command(train_ddp.main, *lora, "--max-steps", 2)
+        newest = checkpoint_format.newest(work / "lora")
+        command(export.main, newest, "--output", work / "merged")
+        again = ["--model", work / "merged", "--run-name", "full", "--lr", 0, "--max-steps", 1]
+        command(train_ddp.main, *common, *again, "--val-metrics", "loss")
+    except Stopped as stop:
+        status, printed = stop.args
+        message = printed.rpartition("error: ")[2].strip().partition("\n")[0]
+        return Outcome("refused" if status == 2 else "failed", message)
+    if abs(last_loss(work / "lora") - last_loss(work / "full")) > 1e-3:
+        return Outcome("failed", "the exported model has another loss")
+
+    level = re.findall(r"Sharing: (\w+),", printed)[0]
+    faults = re.findall(r"Sharing: \w+ is not exact for this model: (.*)\.", printed)
+    known = families.of(hf.AutoConfig.from_pretrained(model)).why_no_higher
+    return Outcome(level, "; ".join(dict.fromkeys(filter(None, [known, *faults]))))
+
+
+def write_dataset(folder: Path) -> Path:
+    """Two questions on each of four images of unequal sizes."""
+    folder.mkdir()
+    generator = torch.Generator().manual_seed(0)
+    for split, sizes in {"train": [(64, 48), (40, 90)], "validation": [(48, 64), (80, 80)]}.items():
+        rows = []
+        for width, height in sizes:
+            pixels = torch.randint(256, (height, width, 3), generator=generator, dtype=torch.uint8)
+            name = f"{width}.png"
+            Image.fromarray(pixels.numpy()).save(folder / name)
+            rows.append({"image": name, "question": "What is the total?", "answer": f"{width}.00"})
+            rows.append({"image": name, "question": "Who sent it?", "answer": "Amber Works"})
+        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*")
+    parser.add_argument("--models", type=Path, help="a folder to keep the tiny models in")
+    args = parser.parse_args()
+
+    lines = []
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["VLM_DDP_CACHE"] = f"{folder}/cache"
+        dataset, work = write_dataset(Path(folder, "data")), Path(folder, "work")
+        for model_type in args.types or tiny_types.TYPES:
+            model = (args.models or Path(folder)) / model_type
+            try:
+                if not (model / "config.json").exists():
+                    tiny_types.write(model_type, model)
+                outcome = try_type(model, dataset, work)
+            except tiny_types.NotBuilt as error:
+                outcome = Outcome("not tried", str(error))
+            shutil.rmtree(work, ignore_errors=True)
+            reason = outcome.reason.replace("|", "\\|")
+            lines.append(f"| `{model_type}` | {outcome.level} | {reason} |\n")
+            print(lines[-1], end="", flush=True)
+    if not args.types:
+        PAGE.write_text(PAGE.read_text().partition(HEADER)[0] + HEADER + "".join(lines))
+
+
+if __name__ == "__main__":
+    main()
