@@ -152,6 +152,8 @@ def evaluate(local_rank: int, world_size: int, job: Evaluation) -> int:
         with verify.some_gradients(model):
             sharing = task.check_sharing(model, examples, ranks)
         model.use(sharing)
+        for line in sharing.get("report", ()):
+            console.log.info(line)
     task.speed_up(model, ranks, cache=bool(args.dataset))  # training may have cached its images
 
     labelled = bool(examples.index["answer_bytes"].all())

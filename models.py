@@ -63,7 +63,7 @@ class VLM(Backbone):
             logits = self.logits(hidden).float()
             return -F.cross_entropy(logits, targets, reduction="none")
 
-        rows = max(1, LOGITS_AT_ONCE // self.net.get_output_embeddings().out_features)
+        rows = max(1, LOGITS_AT_ONCE // self.net.config.get_text_config(decoder=True).vocab_size)
         if len(targets) <= rows:
             return of_chunk(hidden, targets)
         chunks = zip(hidden.split(rows), targets.split(rows), strict=True)

@@ -62,6 +62,7 @@ def try_type(model: Path, dataset: Path, work: Path) -> Outcome:
     """One step of LoRA, a resume for another, and an export, which must give the same loss."""
     common: list[object] = ["--dataset", dataset, "--output-dir", work, "--report-to", "none"]
     common += ["--precision", "fp32", "--nproc", 1, "--batch-size", 4, "--max-new-tokens", 3]
+    common += ["--eval-batch-size", 1]  # in a tiny sparse attention, padding would break ties
     lora = [*common, "--model", model, "--run-name", "lora", "--use-lora", "--lr", 0.01]
     try:
         printed = command(train_ddp.main, *lora, "--max-steps", 1)

@@ -425,7 +425,7 @@ def plain_loss_and_gradients(parts):
         for number in range(len(parts.examples)):
             inputs = plain_inputs(parts.encoder.processor, parts.examples.example(number))
             tokens = int((inputs["labels"] != -100).sum())
-            total, count = total + net(**inputs).loss * tokens, count + tokens
+            total, count = total + net(**inputs, use_cache=False).loss * tokens, count + tokens
         (total / count).backward()
     return (total / count).detach(), gradients(net)
 

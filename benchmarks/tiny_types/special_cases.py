@@ -170,9 +170,10 @@ CONFIG: Table = {
         "audio_config.depths": [1] * 4,
     },
     "ovis2": {
+        "vision_config.num_visual_indicator_tokens": 5,
         "visual_indicator_token_ids": [
             Token(f"<IMG_{name}>") for name in ("START", "GRID", "COL", "ROW", "END")
-        ]
+        ],
     },
     "pp_chart2table": {"vision_config.image_size": 256},
     "qwen2_5_omni_thinker": OMNI,

@@ -3,7 +3,6 @@
 import itertools
 import re
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -55,7 +54,9 @@ class ChatEncoder(PromptEncoder):
             raise UserError(f"the processor of this {config.model_type} model has no image token")
         template = str(processor.chat_template)
         self.options = {"enable_thinking": False} if "enable_thinking" in template else {}
-        self.video_mark = self.find_video_mark()
+        self.image_mark = self.with_neighbours(self.image_mark, "image")
+        video_mark = str(getattr(processor, "video_token", None) or "<video>")
+        self.video_mark = self.with_neighbours(video_mark, "video")
         self.marks = re.compile(f"{re.escape(self.image_mark)}|{re.escape(self.video_mark)}")
         self.thinks = "</think>" in template
         spaced = {"role": "user", "content": [{"type": "text", "text": "\t\0\t"}]}
@@ -69,12 +70,11 @@ class ChatEncoder(PromptEncoder):
         self.lead = turn.lead.strip()
         self.stop = {int(self.tokenize([Piece(turn.end)])[0][-1]), self.tokenizer.eos_token_id}
 
-    def find_video_mark(self) -> str:
-        """With the two tokens that the template may put around it, which processors look for."""
-        mark = str(getattr(self.processor, "video_token", None) or "<video>")
+    def with_neighbours(self, mark: str, kind: str) -> str:
+        """A template may put a token on each side of a mark, and some processors look for those."""
         text = {"type": "text", "text": "x"}
         with suppress(BadRow):
-            turn = self.render([{"role": "user", "content": [text, {"type": "video"}, text]}])
+            turn = self.render([{"role": "user", "content": [text, {"type": kind}, text]}])
             wrapped = re.search(rf"<[^<>\s]+>{re.escape(mark)}<[^<>\s]+>", turn)
             if wrapped:
                 return wrapped[0]
@@ -109,11 +109,17 @@ class ChatEncoder(PromptEncoder):
             options["video_metadata"] = [metadata_of(frames) for frames in clips]
             options["do_sample_frames"] = False
         options.setdefault("add_special_tokens", False)
+        if "mm_token_type_ids" in self.model_arguments:
+            options["return_mm_token_type_ids"] = True
         return self.processor(text=[text], return_tensors="pt", **options)
 
     def process(self, image: Image.Image, key: str = "") -> ImageInput:
         # One image at a time: a batch would pad every image to the most tiles.
-        return self.image_input(key, self.run_processor(self.image_mark, [image]), image)
+        processed = self.image_input(key, self.run_processor(self.image_mark, [image]), image)
+        if processed.marks:
+            with_text = self.run_processor(self.image_mark + "x", [image])
+            processed.marks = {name: with_text[name][0] for name in processed.marks}
+        return processed
 
     def process_clip(self, frames: Frames, key: str = "") -> ImageInput:
         if not hasattr(self.processor, "video_processor"):
@@ -125,15 +131,14 @@ class ChatEncoder(PromptEncoder):
         marks = [self.video_mark if isinstance(s, Frames) else self.image_mark for s in sources]
         return self.run_processor(" ".join(marks), sources)
 
-    def processor_ids(self, example: Example, images: list[ImageInput]) -> list[int]:
+    def processor_inputs(self, example: Example, images: list[ImageInput]) -> Any:
         kinds = ["video" if isinstance(media, Clip) else "image" for media in example.images]
         question = "".join(piece.text for piece in self.ask(example.question))
         content = [*({"type": kind} for kind in kinds), {"type": "text", "text": question}]
         text = self.render([{"role": "user", "content": content}], add_generation_prompt=True)
         has_bos = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
         sources = [image.source for image in images]
-        inputs = self.run_processor(text, sources, add_special_tokens=self.adds_bos and not has_bos)
-        return list(inputs["input_ids"][0].tolist())
+        return self.run_processor(text, sources, add_special_tokens=self.adds_bos and not has_bos)
 
     @cached_property
     def adds_bos(self) -> bool:
@@ -237,6 +242,7 @@ class ChatEncoder(PromptEncoder):
         return slots, tuple(shapes)
 
     def check_shape(self, example: Example) -> None:
+        super().check_shape(example)
         if self.thinks and any("</think>" in answer for _, answer in example.turns):
             raise BadRow("an answer holds a thought, which the model's chat template would rewrite")
         self.outline(bool(example.system), self.slots(example)[1])
@@ -311,25 +317,6 @@ class ChatEncoder(PromptEncoder):
             index["images"].astype(np.int64) * self.most_tokens(clips) + index["turns"] * per_turn
         )
         return most + index["prompt_bytes"] + index["answer_bytes"] > self.max_length
-
-
-class OneVisionEncoder(ChatEncoder):
-    """LLaVA-OneVision cuts an image into tiles only if it is the example's only one."""
-
-    def process(self, image: Image.Image, key: str = "") -> ImageInput:
-        tiled = super().process(image, key)
-        twice = self.run_processor(self.image_mark * 2, [image, image])
-        whole = self.image_input(key + " whole", twice, image, twice["input_ids"].shape[1] // 2)
-        whole.tensors = {name: tensor[:1] for name, tensor in whole.tensors.items()}
-        return replace(tiled, among_others=replace(whole, source=None))
-
-    def as_shown(self, images: list[ImageInput]) -> list[ImageInput]:
-        if sum(image.among_others is not None for image in images) < 2:
-            return images
-        return [
-            replace(image.among_others or image, source=image.source, will_recur=image.will_recur)
-            for image in images
-        ]
 
 
 def as_parts(text: str) -> Parts:

@@ -3,15 +3,18 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
+import torch
 
 from vlm_ddp.dataset import Example, Examples, Media
 from vlm_ddp.dataset.example import IMAGE
 from vlm_ddp.dataset.index import Source
 from vlm_ddp.dataset.ledger import Ledger
 from vlm_ddp.dataset.rows import formats
-from vlm_ddp.inputs.prompts import PromptEncoder
+from vlm_ddp.inputs import padding
+from vlm_ddp.inputs.prompts import PromptEncoder, Tokens
 from vlm_ddp.util import console, threads
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import BadRow, UserError
@@ -49,17 +52,26 @@ def check_prompt_format(examples: Examples, encoder: PromptEncoder, announce: bo
                 example = Example(media, ((IMAGE * len(media) + "Why?", ""),), ())
                 images = [encoder.open(one, keep_source=True) for one in media]
                 ours = encoder.prompt(example, images)
-                expected = encoder.processor_ids(example, images)
-                if expected is not None and not ours.cut and expected != ours.ids.tolist():
-                    raise UserError(
-                        f"the processor of this {encoder.config.model_type} model writes an "
-                        "image's tokens in a way that depends on what is around it"
-                    )
+                expected = encoder.processor_inputs(example, images)
+                if expected is not None and not ours.cut:
+                    compare_with_processor(ours, expected, encoder)
                 if count == 1 and announce:
                     log.info(
                         f"The first image takes {len(images[0].tokens):,} tokens. Memory and time "
                         "grow with that, and --image-size sets it."
                     )
+
+
+def compare_with_processor(prompt: Tokens, expected: Any, encoder: PromptEncoder) -> None:
+    ours = {"input_ids": torch.from_numpy(prompt.ids)[None]}
+    if len(prompt.images) == 1:
+        ours |= padding.media_tensors([prompt], encoder, "right")
+    for name, tensor in ours.items():
+        if not torch.equal(tensor, expected[name].to(tensor.dtype)):
+            raise UserError(
+                f"the processor of this {encoder.config.model_type} model makes its {name} in a "
+                "way of its own, which needs an exception in vlm_ddp/nets/families.py"
+            )
 
 
 def report(faults: list[str], skip: bool) -> None:

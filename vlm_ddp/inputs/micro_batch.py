@@ -172,10 +172,7 @@ def assemble(
     def arranged(sequences: list[Tokens], for_generation: bool) -> Packed | Padded:
         if level == "prefix":
             return packing.pack(sequences, batch.images, keep_last=encoder.balances_experts)
-        padded = padding.pad(sequences, batch.images, encoder, for_generation)
-        if level == "none":
-            padded.media = padding.media_tensors(sequences, encoder)
-        return padded
+        return padding.pad(sequences, batch.images, encoder, for_generation, level == "none")
 
     if generate:
         batch.prompts = arranged(prompts or filler, for_generation=True)

@@ -12,6 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vlm_ddp.inputs.prompts import ImageInput, PromptEncoder, Tokens
 
+Side = Literal["left", "right"]  # where the padding goes
+
 
 @dataclass
 class Padded:
@@ -36,10 +38,11 @@ def pad(
     images: list[ImageInput],
     encoder: PromptEncoder,
     for_generation: bool,
+    with_media: bool = False,
 ) -> Padded:
     two_stacks = encoder.config.is_encoder_decoder
     # A decoder-only model continues the last column, so its prompts must all end there.
-    side: Literal["left", "right"] = "left" if for_generation and not two_stacks else "right"
+    side: Side = "left" if for_generation and not two_stacks else "right"
 
     def stacked(rows: list[np.ndarray], filler: int) -> Tensor:
         return pad_sequence([torch.from_numpy(row) for row in rows], True, filler, side)
@@ -70,10 +73,13 @@ def pad(
         answer_at=predicts.flatten().nonzero()[:, 0],
         targets=torch.from_numpy(np.concatenate(answers)),
         tail=predicts.shape[1] - int(predicts.any(0).int().argmax()),
+        media=media_tensors(sequences, encoder, side) if with_media else {},
     )
 
 
-def media_tensors(sequences: Sequence[Tokens], encoder: PromptEncoder) -> dict[str, Tensor]:
+def media_tensors(
+    sequences: Sequence[Tokens], encoder: PromptEncoder, side: Side
+) -> dict[str, Tensor]:
     """What the processor would give for these sequences. They all have one `layout`."""
     images = [image for sequence in sequences for image in sequence.images]
     if not images:
@@ -81,9 +87,23 @@ def media_tensors(sequences: Sequence[Tokens], encoder: PromptEncoder) -> dict[s
     if len(sequences[0].images) > 1:  # only the processor knows how to join an example's images
         of_one = encoder.media_of(encoder.process_together(sequences[0].images))
         return {name: torch.cat([value] * len(sequences)) for name, value in of_one.items()}
-    return {
+    tensors = {
         name: torch.cat([image.tensors[name] for image in images]) for name in images[0].tensors
     }
+    for name in images[0].marks:
+        tensors[name] = pad_sequence([marks_for(s, name) for s in sequences], True, 0, side)
+    return tensors
+
+
+def marks_for(sequence: Tokens, name: str) -> Tensor:
+    """Zeros before the image, then the image's own rows. The last of them is that of any text."""
+    (image,) = sequence.images
+    rows = image.marks[name]
+    start = int(sequence.image_starts()[0]) - image.start if image.placed else 0
+    places = (torch.arange(len(sequence.ids)) - start).clamp(max=len(rows) - 1)
+    marks = rows[places.clamp(min=0)]
+    marks[places < 0] = 0
+    return marks
 
 
 def layout(images: list[ImageInput]) -> object:

@@ -1,5 +1,6 @@
 """From an example to token ids: the prompt format, which tokens train, and the length limit."""
 
+import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
-from transformers import PretrainedConfig, ProcessorMixin
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PretrainedConfig, ProcessorMixin
 
 from vlm_ddp.dataset.example import IMAGE, Example, Media
 from vlm_ddp.dataset.media.images import squared
@@ -23,6 +24,14 @@ from vlm_ddp.util.errors import BadRow, UserError
 FIXED, PROMPT, ANSWER = 0, 1, 2
 MEDIA = 3  # stands for an image or a clip. The processor's token type is added to this
 TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # a processor gives one of these, or none
+# Tensors with a row for each token, which say where the image is.
+MARKS = (
+    "cross_attention_mask",
+    "image_attention_mask",
+    "image_embeds_position_mask",
+    "moe_mm_token_type_ids",
+    "grounding_indices",
+)
 NO_LIMIT = 2**31
 # Flags that a checkpoint keeps.
 REMEMBERED = ("prompt_template", "max_length", "image_fit", "video_frames", "longest_edge")
@@ -49,6 +58,7 @@ class ImageInput:
     will_recur: bool = False  # it will be seen again, so its features are worth caching
     start: int = 0  # `tokens[start : start + placed]` go into a prompt as they are. Those around
     placed: int = 0  # them are words, which are tokenized together with their neighbours
+    marks: dict[str, Tensor] = field(default_factory=dict)  # of `tokens` and some text after them
     among_others: "ImageInput | None" = None  # its other form, for a processor that has two
 
     @property
@@ -101,7 +111,10 @@ class PromptEncoder(ABC):
         self.tokenizer = processor.tokenizer
         self.config = config
         self.image_token: int | None = getattr(config, "image_token_id", None)
-        self.image_mark = str(getattr(processor, "image_token", None) or "")  # in a text
+        mark = getattr(processor, "image_placeholder_token", getattr(processor, "image_token", ""))
+        self.image_mark = str(mark or "")  # stands for an image in a text
+        model_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        self.model_arguments = inspect.signature(model_class.forward).parameters
         self.pad_token: int = self.tokenizer.pad_token_id or 0
         self.longest_edge: int | None = settings.get("longest_edge")  # we shrink larger images
         self.template: str = settings.get("prompt_template", self.default_template)
@@ -156,6 +169,9 @@ class PromptEncoder(ABC):
     @property
     def takes_text_alone(self) -> bool:
         """A model does if it puts features in the place of tokens. Others may need an image."""
+        pixels = self.model_arguments.get("pixel_values")
+        if (pixels and pixels.default is pixels.empty) or self.largest_image.marks:
+            return False
         return self.image_token in self.largest_image.tokens
 
     @cached_property
@@ -206,8 +222,8 @@ class PromptEncoder(ABC):
         """The processor's output for several images of one example."""
 
     @abstractmethod
-    def processor_ids(self, example: Example, images: list[ImageInput]) -> list[int] | None:
-        """The example's prompt as the processor itself makes it, where it can be asked."""
+    def processor_inputs(self, example: Example, images: list[ImageInput]) -> Any:
+        """The example's prompt as the processor itself makes it. None if it can't be asked."""
 
     def process_clip(self, frames: Frames, key: str = "") -> ImageInput:
         raise UserError(
@@ -225,6 +241,7 @@ class PromptEncoder(ABC):
             if name in inputs:
                 types = torch.as_tensor(inputs[name])[0, : len(tokens)].tolist()
         image = ImageInput(key, tokens, types, self.media_of(inputs), source, placed=len(tokens))
+        image.marks = {name: inputs[name][0] for name in MARKS if name in inputs}
         added = [n for n, token in enumerate(tokens) if token in self.added_tokens]
         if added:
             image.start, image.placed = added[0], added[-1] + 1 - added[0]
@@ -238,9 +255,13 @@ class PromptEncoder(ABC):
         return numbers if self.image_token is None else numbers | {self.image_token}
 
     def media_of(self, inputs: Any) -> dict[str, Tensor]:
-        of_text = ("input_ids", "attention_mask", "labels", *TOKEN_TYPES)
+        of_text = ("input_ids", "attention_mask", "labels", *TOKEN_TYPES, *MARKS)
         tensors = {name: value for name, value in inputs.items() if name not in of_text}
-        return {name: value for name, value in tensors.items() if isinstance(value, Tensor)}
+        return {
+            name: value.float() if value.is_floating_point() else value
+            for name, value in tensors.items()
+            if isinstance(value, Tensor)
+        }
 
     @abstractmethod
     def encode(self, example: Example, images: list[ImageInput]) -> list[Tokens]:
@@ -265,9 +286,13 @@ class PromptEncoder(ABC):
         used = 2 if self.config.is_encoder_decoder else len(prompt.ids)  # a decoder starts afresh
         return max(1, self.model_limit - used)
 
-    @abstractmethod
     def check_shape(self, example: Example) -> None:
-        """Refuse a conversation whose parts the model would drop or move."""
+        """Refuse a conversation that the prompt format can't hold as it is written."""
+        model = f"a {self.config.model_type} model"
+        if not example.images and not self.takes_text_alone:
+            raise BadRow(f"it has no image, and {model} needs one")
+        if len(example.images) > 1 and self.largest_image.marks:
+            raise BadRow(f"it has {len(example.images)} images, and {model} takes 1")
 
     @abstractmethod
     def may_not_fit(self, index: np.ndarray, clips: bool) -> np.ndarray:
@@ -275,6 +300,8 @@ class PromptEncoder(ABC):
 
     @property
     def max_images(self) -> int:
+        if self.largest_image.marks:
+            return 1
         for_text = 256
         return max(1, (self.max_length - for_text) // self.most_tokens(clips=False))
 

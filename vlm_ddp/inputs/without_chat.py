@@ -1,5 +1,6 @@
 """The prompts of models without a chat format, such as Florence-2 and PaliGemma."""
 
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +9,16 @@ from PIL import Image
 from transformers import PretrainedConfig, ProcessorMixin
 
 from vlm_ddp.dataset.example import IMAGE, Example
-from vlm_ddp.inputs.prompts import ANSWER, MEDIA, PROMPT, ImageInput, Piece, PromptEncoder, Tokens
+from vlm_ddp.inputs.prompts import (
+    ANSWER,
+    MARKS,
+    MEDIA,
+    PROMPT,
+    ImageInput,
+    Piece,
+    PromptEncoder,
+    Tokens,
+)
 from vlm_ddp.util.errors import BadRow, UserError
 
 PROBE = "Who"  # a question, to find where the processor puts one
@@ -32,10 +42,12 @@ class PlainEncoder(PromptEncoder):
         return super().control | self.stop | {self.tokenizer.mask_token_id} - {None}
 
     def run_processor(self, images: list[Image.Image], question: str = PROBE) -> Any:
-        inputs = self.processor(text=question, images=images, return_tensors="pt")
-        has_places = self.image_token is None or self.image_token in inputs.get("input_ids", ())
-        if has_places or not self.image_mark:
-            return inputs
+        if not self.image_mark:
+            return self.processor(text=question, images=images, return_tensors="pt")
+        with suppress(ValueError):  # some processors want the image's mark, and others refuse it
+            inputs = self.processor(text=question, images=images, return_tensors="pt")
+            if self.image_token is None or self.image_token in inputs.get("input_ids", ()):
+                return inputs
         text = self.image_mark * len(images) + question
         return self.processor(text=text, images=images, return_tensors="pt")
 
@@ -70,18 +82,21 @@ class PlainEncoder(PromptEncoder):
         text = self.image_mark * len(sources) + PROBE
         return self.processor(text=[text], images=[sources], return_tensors="pt")
 
-    def processor_ids(self, example: Example, images: list[ImageInput]) -> list[int] | None:
+    def processor_inputs(self, example: Example, images: list[ImageInput]) -> Any:
         if len(images) != 1 or not isinstance(images[0].source, Image.Image):
             return None
         text = "".join(piece.text for piece in self.ask(example.question))
-        ids = self.run_processor([images[0].source], text)["input_ids"][0].tolist()
-        ends_early = not self.config.is_encoder_decoder and ids[-1] in self.stop
-        return ids[:-1] if ends_early else ids
+        inputs = self.run_processor([images[0].source], text)
+        if not self.config.is_encoder_decoder and int(inputs["input_ids"][0, -1]) in self.stop:
+            for name in inputs.keys() & {"input_ids", *MARKS}:  # the answer comes before the end
+                inputs[name] = inputs[name][:, :-1]
+        return inputs
 
     def ask(self, question: str) -> list[Piece]:
         return super().ask(question.replace(IMAGE, ""))
 
     def check_shape(self, example: Example) -> None:
+        super().check_shape(example)
         model = f"a {self.config.model_type} model"
         if len(example.images) > self.max_images:
             raise BadRow(

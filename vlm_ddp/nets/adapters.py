@@ -135,7 +135,8 @@ def merge(net: PreTrainedModel, folder: Path) -> PreTrainedModel:
     model_files.grow_vocabulary(net, saved_vocabulary(net, folder))  # while they are still tied
     head, embeddings = net.get_output_embeddings(), net.get_input_embeddings()
     touched = str([config.target_modules, config.modules_to_save])
-    if head.weight is embeddings.weight and re.search("lm_head|embed_tokens|shared", touched):
+    is_tied = head is not None and head.weight is embeddings.weight
+    if is_tied and re.search("lm_head|embed_tokens|shared", touched):
         untie(net)
     load(net, folder)
     for name, module in list(net.named_modules()):

@@ -8,7 +8,8 @@ Every level goes through the model's own `forward`:
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import peft
@@ -103,12 +104,17 @@ class Backbone(nn.Module):
         return features
 
     def trained_features(self, images: list[ImageInput]) -> list[Features]:
-        shapes = {
-            (len(image.tokens), *(t.shape for t in image.tensors.values())) for image in images
-        }
-        if len(shapes) == 1:
-            return image_features.split(image_features.compute(self.net, images), len(images))
-        return [image_features.compute(self.net, [image]) for image in images]
+        """Images go through the tower together where we know how to part their features again."""
+        groups: dict[object, list[int]] = {}
+        for number, image in enumerate(images):
+            kind = image_features.batching_key(self.net, image) if self.family.tested else number
+            groups.setdefault(kind, []).append(number)
+        features = {}
+        for numbers in groups.values():
+            together = image_features.compute(self.net, [images[number] for number in numbers])
+            parts = image_features.split(together, len(numbers)) if len(numbers) > 1 else [together]
+            features |= dict(zip(numbers, parts, strict=True))
+        return [features[number] for number in range(len(images))]
 
     @property
     def caches_features(self) -> bool:
@@ -203,17 +209,9 @@ class Backbone(nn.Module):
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The output layer, and what the model's `forward` does to its result."""
-        config = self.net.config.get_text_config()
-        logits = self.net.get_output_embeddings()(hidden)
-        if getattr(config, "logit_scale", None):
-            logits = logits * config.logit_scale
-        if getattr(config, "logits_scaling", None):
-            logits = logits / config.logits_scaling
-        cap = getattr(config, "final_logit_softcapping", None)
-        if cap and self.net.config.model_type != "gemma3":  # whose `forward` leaves it out
-            logits = cap * torch.tanh(logits / cap)
-        return logits
+        """The model's `forward` from its last hidden state on: it may scale or cap its logits."""
+        with returning(self.net.base_model, HiddenOnly(hidden[None])):
+            return self.net(input_ids=torch.zeros_like(hidden[None, :, 0]).long()).logits[0]
 
     def plain_logits(self, batch: MicroBatch, inputs: Padded) -> Tensor:
         """[answer tokens, vocabulary], at the level `none`."""
@@ -270,18 +268,39 @@ class Backbone(nn.Module):
         return self.dtype
 
     def sharding_plan(self) -> sharding.Plan:
-        """A frozen vision tower stays whole. Cache hits skip it, and a sharded module must run on
-        all ranks or on none."""
+        """A sharded module must run equally often on all ranks, and the vision tower doesn't. So a
+        frozen one stays whole, and one that trains is gathered once, with the embeddings."""
         plan = sharding.Plan(self.place, layers.find(self.part("language")))
         plan.split_styles = self.net.config.get_text_config().base_model_tp_plan or {}
-        if "vision" in self.trained:
-            plan.vision_layers = layers.find(self.part("vision"))
-        else:
+        if "vision" not in self.trained:
             frozen = {"vision", "projector"} - self.trained
             for name, parameter in self.net.named_parameters():
                 if self.parts.of(name) in frozen:
                     plan.kept_whole.add(parameter)
         return plan
+
+
+class HiddenOnly:
+    """Stands in for a base model's output. All its other fields are None."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int) -> Tensor:
+        return [self.last_hidden_state][index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+@contextmanager
+def returning(module: nn.Module, output: object) -> Iterator[None]:
+    """Meanwhile the module computes nothing, and returns this."""
+    module.forward = lambda *args, **kwargs: output
+    try:
+        yield
+    finally:
+        del module.forward
 
 
 def decoder_input(inputs: Padded) -> dict[str, Tensor]:

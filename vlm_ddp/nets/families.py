@@ -3,14 +3,15 @@
 docs/models.md has the level that each type of `transformers` runs at.
 """
 
+import inspect
 from dataclasses import dataclass
 from typing import Literal
 
-from transformers import PretrainedConfig
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from vlm_ddp.inputs import PromptEncoder
-from vlm_ddp.inputs.chat import OneVisionEncoder
+from vlm_ddp.inputs.special_chats import Idefics2Encoder, OneVisionEncoder, OwnBosEncoder
 from vlm_ddp.inputs.without_chat import FlorenceEncoder
 from vlm_ddp.util.errors import UserError
 
@@ -61,12 +62,28 @@ FAMILIES = {
     "lfm2_vl": TESTED,
     "glm_ocr": TESTED,
     "paddleocr_vl": TESTED,
+    "idefics2": Family(encoder=Idefics2Encoder),
+    "emu3": Family(encoder=OwnBosEncoder),
+    "molmo2": Family(encoder=OwnBosEncoder),
+    "mllama": Family(
+        highest_level="none",
+        why_no_higher="it sees images by cross-attention",
+        encoder=OwnBosEncoder,
+    ),
+}
+REFUSED = {
+    "diffusion_gemma": "learns by diffusion, not by predicting the next token",
+    "shieldgemma2": "classifies images, and its processor writes its own prompts",
 }
 
 
 def of(config: PretrainedConfig) -> Family:
     if config.model_type in FAMILIES:
         return FAMILIES[config.model_type]
+    model_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    arguments = inspect.signature(model_class.forward).parameters if model_class else None
+    if arguments and "mm_encoder_outputs" not in arguments:
+        return Family(highest_level="none", why_no_higher="its `forward` takes no image features")
     if config.is_encoder_decoder:
         return Family(highest_level="features", why_no_higher="it is an encoder-decoder")
     if getattr(config.get_text_config(), "attention_chunk_size", None):
@@ -79,7 +96,9 @@ def takes_images(config: PretrainedConfig) -> bool:
     return config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
-def check_takes_images(config: PretrainedConfig) -> None:
+def check_supported(config: PretrainedConfig) -> None:
+    if config.model_type in REFUSED:
+        raise UserError(f"a {config.model_type} model {REFUSED[config.model_type]}")
     if not takes_images(config):
         raise UserError(
             f"{config.name_or_path} is a {config.model_type} model, which is not one of the "

@@ -16,10 +16,11 @@ from vlm_ddp.inputs import ImageInput
 # in nested lists. That is how the cache stores them.
 Features = dict[str, Tensor]
 UNNEEDED = ("last_hidden_state", "hidden_states", "attentions")
+UNNEEDED += ("quantized_last_hidden_state", "image_tokens", "embedding_loss")  # of a VQ tower
 
 
 def compute(net: PreTrainedModel, images: list[ImageInput]) -> Features:
-    """For one image, or for several whose tensors have the same shapes."""
+    """For one image, or for several with the same `batching_key`."""
     first = images[0]
     method = getattr(net.base_model, f"get_{first.modality}_features")
     tensors = {}
@@ -35,6 +36,13 @@ def compute(net: PreTrainedModel, images: list[ImageInput]) -> Features:
         if name not in UNNEEDED:
             features |= flat(name, value)
     return features
+
+
+def batching_key(net: PreTrainedModel, image: ImageInput) -> object:
+    """Images with the same one can go through the tower together."""
+    if net.config.model_type.startswith("qwen") and image.modality == "image":
+        return "any size"  # their patches are one list, and each image's features come apart
+    return len(image.tokens), *(tensor.shape for tensor in image.tensors.values())
 
 
 def taken_by(function: Callable[..., Any], values: dict[str, Any]) -> dict[str, Any]:
@@ -87,7 +95,7 @@ def by_layer(features: Features) -> dict[str, Any]:
 
 
 def split(features: Features, count: int) -> list[Features]:
-    """Those of `count` images of one shape, apart."""
+    """Those of `count` images with one `batching_key`, apart."""
     parts: list[Features] = [{} for _ in range(count)]
     for name, value in by_layer(features).items():
         size = len(value) // count

@@ -41,7 +41,7 @@ class PromptOptions:
 def load_encoder(files: ModelFiles, options: PromptOptions | None = None) -> PromptEncoder:
     options = options or PromptOptions()
     config = files.config()
-    families.check_takes_images(config)
+    families.check_supported(config)
     family = families.of(config)
     if options.processor:
         processor = model_files.find_processor(options.processor, config)
@@ -56,7 +56,9 @@ def load_encoder(files: ModelFiles, options: PromptOptions | None = None) -> Pro
 
     settings = {name: given[name] or files.info.get(name) for name in REMEMBERED}
     has_chat = getattr(processor, "chat_template", None) and not config.is_encoder_decoder
-    encoder_class = family.encoder or (ChatEncoder if has_chat else PlainEncoder)
+    encoder_class = family.encoder or ChatEncoder
+    if issubclass(encoder_class, ChatEncoder) and not has_chat:
+        encoder_class = PlainEncoder
     encoder = encoder_class(processor, config, {k: v for k, v in settings.items() if v})
     encoder.marks_answers = family.marks_answers
     # Many models have spare rows of embeddings. A new token in one of those has to learn as well.

@@ -79,10 +79,11 @@ def positions(net: PreTrainedModel, packed: Packed) -> Tensor:
     row = None
     for sequence, path in zip(packed.sequences, packed.paths, strict=True):
         sizes = image_features.for_positions(net, sequence.images)
-        types = {"mm_token_type_ids": torch.from_numpy(sequence.types)[None]}
-        types = image_features.taken_by(net.base_model.get_rope_index, types)
         ids = torch.from_numpy(sequence.ids)[None]
-        alone, _ = net.base_model.get_rope_index(ids, **types, **sizes)
+        types = torch.from_numpy(sequence.types)[None]
+        of_tokens = {"mm_token_type_ids": types, "attention_mask": torch.ones_like(ids)}
+        of_tokens = image_features.taken_by(net.base_model.get_rope_index, of_tokens)
+        alone, _ = net.base_model.get_rope_index(ids, **of_tokens, **sizes)
         if row is None:
             row = alone.new_zeros(*alone.shape[:-1], len(packed.ids))
         row[..., path] = alone[..., : len(path)]

@@ -108,13 +108,16 @@ def lora_targets(
     frozen: set[str],
     in_full: list[str],
 ) -> list[str]:
-    linear = [
-        name for name, module in net.named_modules() if isinstance(module, nn.Linear | Conv1D)
-    ]
+    linear = []
+    for name, module in net.named_modules():
+        is_router = type(module).__name__.endswith("Router")  # of experts; it returns a tuple
+        if isinstance(module, nn.Linear | Conv1D) and not is_router:
+            linear.append(name)
     if "lm_head" not in patterns:  # the output layer is large, and often tied
-        linear = [
-            name for name in linear if net.get_submodule(name) is not net.get_output_embeddings()
-        ]
+        rows = [module.weight for module in net.modules() if isinstance(module, nn.Embedding)]
+        heads = {id(weight) for weight in rows}
+        heads.add(id(getattr(net.get_output_embeddings(), "weight", None)))
+        linear = [name for name in linear if id(net.get_submodule(name).weight) not in heads]
     targets = []
     for name in sorted(matching("--lora-targets", patterns, linear, parts)):
         if f"{name}.weight" not in frozen and not is_within(name, in_full):

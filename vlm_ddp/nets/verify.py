@@ -3,23 +3,24 @@
 That is the model's own `forward` on the processor's tensors, one example at a time.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from PIL import Image
+from torch import Tensor, nn
 
-from vlm_ddp.dataset import Example, Examples
+from vlm_ddp.dataset import Example, Examples, Media
 from vlm_ddp.dataset.example import IMAGE
+from vlm_ddp.dataset.media.images import Picture
 from vlm_ddp.inputs import Encoded, MicroBatch, PromptEncoder, micro_batch
 from vlm_ddp.nets.backbone import Backbone
 from vlm_ddp.nets.families import LEVELS
 from vlm_ddp.nets.model_files import HEAD
 from vlm_ddp.parallel import sharding
-from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import BadRow, UserError, first_line
 
 # The largest error of the gradient, relative to its norm. Rounding alone stays well below it.
@@ -43,33 +44,39 @@ class Check:
     any_rank: Callable[[bool], bool] = bool
 
     def choose(self, examples: Examples, wanted: str) -> dict[str, Any]:
-        """Set the highest level that is exact. Returns it, and the weights that get no gradient."""
+        """Find the highest level that is exact. The result is for `Backbone.use`."""
         model, was_training = self.model, self.model.training
         levels = allowed_levels(model, wanted)
+        report = []
         model.eval()  # no dropout
         try:
-            chunk = sample(examples, self.encoder)
+            chunk = sample(examples, self.encoder, second_image=not model.family.tested)
             plain = self.plain(chunk)
             for level in levels:
                 fault, closeness = self.compare(level, chunk, plain)
                 if not fault:
+                    report.append(f"Sharing: {level}, {closeness}.")
                     break
-                if wanted != "auto":
+                if wanted != "auto" and level != "none":
                     raise UserError(
                         f"--sharing {level} is not exact for this model: {fault}. "
                         "Leave the flag out"
                     )
-                log.info(f"Sharing: {level} is not exact for this model: {fault}.")
+                report.append(f"Sharing: {level} is not exact for this model: {fault}.")
         finally:
             model.zero_grad()
             sharding.release(model)
             model.train(was_training)
         if fault:  # even padding changes its results
-            closeness = "one example at a time"
-        log.info(f"Sharing: {level}, {closeness}.")
+            report.append("Sharing: none, with one example in each micro-batch.")
+
         trained = [name for name, weight in model.net.named_parameters() if weight.requires_grad]
         unused = [n for n in trained if n not in plain.gradients and not n.startswith(HEAD)]
-        return {"level": level, "unused": unused, "one_at_a_time": bool(fault)}
+        if unused:
+            report.append(
+                f"{len(unused)} tensors get no gradient and stay frozen, such as {unused[0]}."
+            )
+        return {"level": level, "unused": unused, "one_at_a_time": bool(fault), "report": report}
 
     def plain(self, chunk: list[Encoded]) -> Result:
         try:
@@ -92,10 +99,13 @@ class Check:
             chunks[-1].append(encoded)
         try:
             ours = self.run(level, chunks)
+            leaks = level == "prefix" and self.leaks()
         except torch.OutOfMemoryError:
             raise
+        except UserError as error:
+            return str(error), ""
         except Exception as error:  # whatever a model does that this level didn't expect
-            return first_line(error).rstrip("."), ""
+            return f"it raises {type(error).__name__}: {first_line(error).rstrip('.')}", ""
         if not np.isfinite(plain.loss) or not np.isfinite(distance(plain, Result(0, {}))):
             return "", "unchecked, since the plain loss or gradient is not finite"
 
@@ -107,7 +117,33 @@ class Check:
         errors = f"the loss is off by {loss_error:.1e} and the gradients by {gradient_error:.1e}"
         if self.any_rank(not (loss_error <= tolerance and gradient_error <= tolerance)):
             return errors, ""
+        if self.any_rank(leaks):
+            return "a sequence reads its neighbour in the row", ""
         return "", f"checked on {len(chunk)} examples: against plain transformers, {errors}"
+
+    def leaks(self) -> bool:
+        """Rounding can hide a small leak. A gradient that must be zero is so in any precision."""
+        if not self.encoder.takes_text_alone:
+            return False
+        chunk = [micro_batch.encode(self.encoder, 0, asking([]), [], True, 0)] * 2
+        batch = micro_batch.assemble(self.encoder, "prefix", chunk, True, 0).to(self.model.device)
+        assert batch.inputs is not None
+        length = len(batch.inputs.ids)
+        probe = torch.zeros(length, 1, device=self.model.device, requires_grad=True)
+
+        def add_probe(embeddings: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+            return output + probe.to(output.dtype)
+
+        def last_state(model: Backbone, batch: MicroBatch) -> Tensor:
+            assert batch.inputs is not None
+            return model.hidden_states(batch, batch.inputs, [])[-1].float().sum()
+
+        self.model.zero_grad()
+        with self.model.net.get_input_embeddings().register_forward_hook(add_probe):
+            with self.autocast():
+                value = self.model(batch, last_state)
+            value.backward()
+        return probe.grad is not None and bool(probe.grad[: length // 2].any())
 
     def run(self, level: str, chunks: list[list[Encoded]]) -> Result:
         model = self.model
@@ -163,7 +199,7 @@ def allowed_levels(model: Backbone, wanted: str) -> list[str]:
     return [wanted]
 
 
-def sample(examples: Examples, encoder: PromptEncoder) -> list[Encoded]:
+def sample(examples: Examples, encoder: PromptEncoder, second_image: bool) -> list[Encoded]:
     """A few examples that make the level do all that it will have to.
 
     The longest, which may pass a window, has a second question on its images. Then come one with
@@ -190,16 +226,23 @@ def sample(examples: Examples, encoder: PromptEncoder) -> list[Encoded]:
             ]
             encoded = micro_batch.encode(encoder, number, example, images, True, 0)
             if encoded.sequences and not chunk:
-                other = Example(example.images, ((IMAGE * len(images) + "Why?", "No"),), ("No",))
+                other = asking(example.images)
                 chunk.append(micro_batch.encode(encoder, number, other, images, True, 0))
             if encoded.sequences:
                 chunk.append(encoded)
         except BadRow:  # under --skip-bad-rows
             continue
+    if second_image:  # to show that two images' features are joined in the right way
+        noise = np.random.default_rng(0).integers(0, 256, (80, 144, 3), np.uint8)
+        image = encoder.process(Image.fromarray(noise), "noise")
+        chunk.append(micro_batch.encode(encoder, 0, asking([Picture()]), [image], True, 0))
     if encoder.takes_text_alone:
-        text = Example((), (("Why?", "No"),), ("No",))
-        chunk.insert(0, micro_batch.encode(encoder, 0, text, [], True, 0))
+        chunk.insert(0, micro_batch.encode(encoder, 0, asking([]), [], True, 0))
     return chunk
+
+
+def asking(images: Sequence[Media]) -> Example:
+    return Example(tuple(images), ((IMAGE * len(images) + "Why?", "No"),), ("No",))
 
 
 def same_kind(a: Example, b: Example) -> bool:

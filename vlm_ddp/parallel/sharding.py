@@ -35,7 +35,6 @@ BY_INPUT = {"o_proj", "out_proj", "down_proj", "fc2"}
 class Plan:
     place: Callable[..., object]  # moves the model, or one module of it, to a device
     language_layers: list[nn.Module]
-    vision_layers: list[nn.Module] = field(default_factory=list)
     split_styles: dict[str, str] = field(default_factory=dict)  # the model's tensor-parallel plan
     kept_whole: set[nn.Parameter] = field(default_factory=set)
 
@@ -75,9 +74,6 @@ def shard(model: nn.Module, plan: Plan, ranks: Ranks, parallel: str) -> nn.Modul
         plan.place(ranks.device, layer)
         if ranks.tensor_parallel > 1:
             split(layer, styles_for(layer, plan.split_styles), mesh["split"])
-        fully_shard(layer, **options)
-    for layer in plan.vision_layers:
-        plan.place(ranks.device, layer)
         fully_shard(layer, **options)
     plan.place(ranks.device)
     # The rest is one unit, which keeps tied weights tied.

@@ -88,8 +88,13 @@ def save_model(
     dist.all_reduce(torch.zeros(1))  # a barrier: every rank has written its optimizer state
     if dist.get_rank() != 0:
         return
+    buffers = dict(model.net.named_buffers())  # Gemma 4 has infinite limits among them
     for name, tensor in tensors.items():  # a finite gradient can still overflow a weight
-        if tensor.is_floating_point() and not tensor.sum(dtype=torch.float32).isfinite():
+        if (
+            name not in buffers
+            and tensor.is_floating_point()
+            and not tensor.sum(dtype=torch.float32).isfinite()
+        ):
             raise RunFailed(
                 f"{name} is not finite after step {step}, so it was not saved. Resume with a "
                 "lower --lr"

@@ -162,6 +162,8 @@ class Run(Progress):
         console.setup(speaks=ranks.first, file=self.folder / "train.log")
         log.info(f"Run {args.run_name}: {args.model or self.info['trained_from']} on {ranks}.")
         log.info(f"Parameters that train: {trainable.summary(model.net, model.parts)}.")
+        for line in self.info["sharing"].get("report", ()):
+            log.info(line)
         steps = f"{self.total_steps:,} steps of {self.global_batch}"
         log.info(f"Data: {train_set.describe()}, in {steps}.")
         self.announce_settings()

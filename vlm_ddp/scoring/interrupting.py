@@ -38,7 +38,7 @@ def on_stop(parts: list[nn.Module], ranks: Ranks) -> Iterator[None]:
     hooks = []
     for part in parts:
         found = layers.find(part)
-        if isinstance(found[0], FSDPModule):
+        if found and isinstance(found[0], FSDPModule):
             hooks.append(found[0].register_forward_pre_hook(together, prepend=True))
         else:
             hooks += [layer.register_forward_pre_hook(alone) for layer in found]
