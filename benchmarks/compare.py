@@ -86,7 +86,7 @@ def our_command(job: dict[str, Any], work: Workload, variant: list[str]) -> list
     words += ["--batch-size", max(work.batch, 4), "--global-batch-size", 8]
     words += ["--output-dir", job["output"], "--run-name", "run", "--report-to", "none"]
     words += ["--epochs", work.epochs, "--lr", job["lr"], "--seed", job["seed"]]
-    words += ["--precision", "bf16", "--val-metrics", "loss", "--benchmark"]
+    words += ["--precision", job["precision"], "--val-metrics", "loss", "--benchmark"]
     if work.lora:
         words.append("--use-lora")
     words += variant
@@ -117,6 +117,7 @@ def run(name: str, trainer: str, seed: int, args: argparse.Namespace) -> dict[st
         "lora": work.lora,
         "epochs": work.epochs,
         "batch": work.batch,
+        "precision": args.precision,
         "save_steps": 0,
     }
     if name == "lora-3":  # half epochs, for time_to_loss.py
@@ -152,12 +153,12 @@ def inputs(name: str, args: argparse.Namespace) -> tuple[Path, Path]:
 
 
 def peers_for(work: Workload, args: argparse.Namespace) -> list[str]:
-    """TRL trains no encoder-decoder, and ms-swift knows only the Florence-2 with remote code."""
+    """TRL trains no encoder-decoder, and only SmolVLM is set up here for ms-swift."""
     if work.evaluation:
         return ["generate"]
     able = ["plain", "trainer"]
     if not args.offline and work.family != "florence2":
-        able += PACKAGES
+        able += PACKAGES if work.family == "smolvlm" else ["trl"]
     return [peer for peer in args.peers or able if peer.partition(":")[0] in able]
 
 
@@ -216,6 +217,7 @@ def main() -> None:
     parser.add_argument(
         "--seeds", nargs="+", type=int, default=[0], help="one round of turns for each"
     )
+    parser.add_argument("--precision", choices=("bf16", "fp32"), default="bf16")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the number of images")
     parser.add_argument("--work", type=Path, default=WORK, help="results add up here")
     parser.add_argument("--environments", type=Path, default=WORK / "environments")

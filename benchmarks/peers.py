@@ -1,6 +1,6 @@
 """One job on another trainer: `python peers.py TRAINER JOB.json`. It imports nothing of ours.
 
-Each trainer gets bf16, fused AdamW, no activation checkpointing, and the job's attention kernel and
+Each trainer gets the job's precision, fused AdamW, no activation checkpointing, and the job's attention kernel and
 loader workers. TRL refuses packing for images, and ms-swift's needs FlashAttention, so neither
 packs.
 """
@@ -37,14 +37,14 @@ def load(job: Job) -> tuple[Any, Any]:
     from transformers import AutoModelForImageTextToText, AutoProcessor, set_seed
 
     set_seed(job.seed)
-    dtype = torch.bfloat16 if job.lora else torch.float32
+    dtype = torch.bfloat16 if job.lora and job.precision == "bf16" else torch.float32
     model = AutoModelForImageTextToText.from_pretrained(
         job.model, dtype=dtype, attn_implementation=job.attention
     )
     return model, AutoProcessor.from_pretrained(job.model)
 
 
-LORA_TARGETS = r".*(text_model|language_model)\..*\.(\w+_proj|fc1|fc2)"
+LORA_TARGETS = r".*(text_model|language_model)\..*\.(\w+_proj|in_proj_\w+|fc1|fc2)"
 
 
 def with_lora(job: Job, model: Any) -> Any:
@@ -60,12 +60,16 @@ def with_lora(job: Job, model: Any) -> Any:
     return get_peft_model(model, LoraConfig(r=8, lora_alpha=8, lora_dropout=0.05, **options))
 
 
+def validation_batch(job: Job) -> int:
+    return 8 if job.batch > 1 else 1  # a large vocabulary's logits take a gigabyte a question
+
+
 def arguments(job: Job) -> dict[str, Any]:
     return {
         "output_dir": job.output,
         "num_train_epochs": job.epochs,
         "per_device_train_batch_size": job.batch,
-        "per_device_eval_batch_size": 8,
+        "per_device_eval_batch_size": validation_batch(job),
         "gradient_accumulation_steps": 8 // job.batch,
         "learning_rate": job.lr,
         "lr_scheduler_type": "linear",
@@ -73,7 +77,7 @@ def arguments(job: Job) -> dict[str, Any]:
         "adam_epsilon": 1e-6,
         "adam_beta2": 0.999,
         "weight_decay": 0.0,
-        "bf16": True,
+        "bf16": job.precision == "bf16",
         "use_cpu": not CUDA,
         "gradient_checkpointing": False,
         "dataloader_num_workers": job.workers,
@@ -92,6 +96,12 @@ def user_turn(row: dict[str, str]) -> list[dict[str, Any]]:
     ]
 
 
+def answer_text(processor: Any, row: dict[str, str]) -> str:
+    if "Qwen" in type(processor).__name__:
+        return f"{row['answer']}<|im_end|>"
+    return f" {row['answer']}<end_of_utterance>"
+
+
 def prompts(processor: Any, batch: list[dict[str, str]], answers: bool, **options: Any) -> Any:
     images = [Image.open(row["image"]).convert("RGB") for row in batch]
     if not processor.chat_template:  # Florence-2
@@ -105,7 +115,7 @@ def prompts(processor: Any, batch: list[dict[str, str]], answers: bool, **option
     for row in batch:
         text = processor.apply_chat_template(user_turn(row), add_generation_prompt=True)
         if answers:
-            text += f" {row['answer']}<end_of_utterance>"
+            text += answer_text(processor, row)
         texts.append(text)
     return processor(
         text=texts,
@@ -125,7 +135,7 @@ def collate(processor: Any, batch: list[dict[str, str]]) -> dict[str, torch.Tens
     labels = torch.full_like(inputs["input_ids"], -100)
     for n, row in enumerate(batch):
         end = int(inputs["attention_mask"][n].sum())
-        answer = f" {row['answer']}<end_of_utterance>"
+        answer = answer_text(processor, row)
         start = end - len(tokenizer(answer, add_special_tokens=False)["input_ids"])
         labels[n, start:end] = inputs["input_ids"][n, start:end]
     return inputs | {"labels": labels}
@@ -143,14 +153,14 @@ def plain(job: Job) -> None:
         )
 
     def loss(batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        with torch.autocast(DEVICE, torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=job.precision == "bf16"):
             inputs = {key: value.to(DEVICE) for key, value in batch.items()}
             return model(**inputs, use_cache=False).loss
 
     def validate() -> None:
         model.eval()
         with torch.no_grad():
-            losses = [loss(batch) for batch in loader("validation", 8)]
+            losses = [loss(batch) for batch in loader("validation", validation_batch(job))]
         print("validation loss", torch.stack(losses).mean().item())
         model.train()
 
@@ -281,7 +291,7 @@ def swift(job: Job) -> None:
             model_type="idefics3",
             template="smolvlm",
             tuner_type="lora" if job.lora else "full",
-            torch_dtype="bfloat16" if job.lora else "float32",
+            torch_dtype="bfloat16" if job.lora and job.precision == "bf16" else "float32",
             attn_impl=job.attention,
             dataset=[f"{job.output}/train.jsonl"],
             val_dataset=[f"{job.output}/validation.jsonl"],

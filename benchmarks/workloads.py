@@ -38,6 +38,12 @@ WORKLOADS = {
     "florence-full": Workload(
         "Florence-2 base geometry, full fine-tune", 6, family="florence2", lora=False, batch=2
     ),
+    "qwen3.5": Workload(
+        "Qwen3.5-0.8B geometry, LoRA, 3 epochs", 2, 3, "qwen3_5", image_size=1024, batch=1
+    ),
+    "qwen3-vl": Workload(
+        "Qwen3-VL-2B geometry, LoRA, 3 epochs", 2, 3, "qwen3_vl", image_size=1024, batch=1
+    ),
     "unshared": Workload(
         "One question per image, mixed sizes", 16, image_size=1024, questions=1, mixed_sizes=True
     ),
@@ -65,6 +71,8 @@ def write_data(work: Workload, source: Path, folder: Path, scale: int) -> None:
         for n, image in enumerate(images):
             if work.mixed_sizes:
                 Image.open(source / image).resize(SHAPES[n % len(SHAPES)]).save(folder / image)
+            elif work.family.startswith("qwen"):  # 1,008 tokens
+                Image.open(source / image).resize((896, 1152)).save(folder / image)
             else:
                 shutil.copyfile(source / image, folder / image)
 

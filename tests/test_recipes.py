@@ -20,10 +20,18 @@ from benchmarks import counted
 from tasks import text_to_video
 from vlm_ddp import flags
 from vlm_ddp.dataset import sources
+from vlm_ddp.nets import random_models
 from vlm_ddp.nets.generation import Sampling
 from vlm_ddp.tasklib import llava_assembly
 
-NAMES = ["florence2_docvqa", "video_score", "llava_pretrain", "mixture_pretrain", "text_to_video"]
+NAMES = [
+    "qwen3_vl_documents",
+    "florence2_docvqa",
+    "video_score",
+    "llava_pretrain",
+    "mixture_pretrain",
+    "text_to_video",
+]
 CLIP_LARGE = {
     "hidden_size": 1024,
     "intermediate_size": 4096,
@@ -39,10 +47,10 @@ def parsed(name, *more):
     return flags.parse_train(words, task=tasks.find(flags.task_named(words)))
 
 
-def built(config, args, family=None):
+def built(config, args, text_only=False):
     """(the model, its parameters by part, those that train by part)."""
     with torch.device("meta"):
-        auto = hf.AutoModelForCausalLM if family else hf.AutoModelForImageTextToText
+        auto = hf.AutoModelForCausalLM if text_only else hf.AutoModelForImageTextToText
         model = models.VLM(auto.from_config(config), torch.bfloat16)
         models.choose_what_trains(model, args)
     total, trained = Counter(), Counter()
@@ -62,6 +70,15 @@ def test_there_is_a_full_and_a_small_file_and_a_page_for_each_recipe():
 def test_typed_flags_win_over_a_recipes_other_way_to_say_the_same():
     assert parsed("llava_pretrain", "--epochs", "1").max_steps is None
     assert parsed("video_score_small", "--image-size", "512").max_pixels is None
+
+
+def test_qwen3_vl_documents_at_full_size():
+    config, _ = random_models.BUILDERS["qwen3_vl"](["x"], False)
+    args = parsed("qwen3_vl_documents")
+    _, total, trained = built(config, args)
+    adapters = 28 * 8 * (2 * 2 * 2048 + 2 * (2048 + 1024) + 3 * (2048 + 6144))
+    assert trained == {"language": adapters} and total.total() == 2_127_532_032 + adapters
+    assert args.max_pixels // 32**2 == 1024
 
 
 def test_florence2_docvqa_at_full_size():

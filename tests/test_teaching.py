@@ -9,11 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-import transformers as hf
 from pytest import approx
 from samples import png
 from support import (
-    CORPUS,
     NO_DROPOUT,
     ROOT,
     argv,
@@ -25,7 +23,7 @@ from support import (
     train,
 )
 
-from vlm_ddp.nets import random_models
+from benchmarks import tiny_types
 from vlm_ddp.util import checkpoint_format, scripts_folder
 
 EVERY_STEP = ("--use-lora", "--global-batch-size", 4, "--save-steps", 1, "--keep-checkpoints", 99)
@@ -163,30 +161,11 @@ def test_a_new_loss(tiny, docs, tmp_path):
     assert half[0] == none[0] and half[1]["train_loss"] != approx(plain[1]["train_loss"], abs=1e-3)
 
 
-def test_a_new_model_family(docs, tmp_path):
-    named = {
-        "start_image": "<img>",
-        "end_image": "</img>",
-        "context_image": "<IMG_CONTEXT>",
-        "video": "<video>",
-    }
-    words = random_models.tokenizer(
-        CORPUS, [*named.values()], extra_special_tokens={f"{k}_token": v for k, v in named.items()}
-    )
-    template = random_models.turns(
-        "User:{}</s>\n", "Assistant: {}</s>\n", "<IMG_CONTEXT>\n", "Assistant:"
-    )
-    pictures = hf.GotOcr2ImageProcessor(size={"height": 32, "width": 32}, max_patches=2)
-    processor = hf.InternVLProcessor(
-        pictures, words, hf.InternVLVideoProcessor(), 4, chat_template=template
-    )
-    sizes = {
-        "vision_config": random_models.vit(tiny=True),
-        "text_config": random_models.llama(words, tiny=True),
-    }
-    config = hf.InternVLConfig(**sizes, image_token_id=words.context_image_token_id)
-    for part in (processor, hf.AutoModelForImageTextToText.from_config(config)):
-        part.save_pretrained(model := tmp_path / "internvl")
-    train_copy = changed("new_family", tmp_path / "copy")
-    rows = metrics(train_copy(model, docs, tmp_path / "run", "--use-lora", "--lr", 1e-2))
-    assert rows[-1]["docs_val_loss"] < rows[0]["docs_val_loss"]
+def test_an_exception_for_a_model(docs, tmp_path, capsys):
+    model = tiny_types.write("fuyu", tmp_path / "fuyu")
+    train(model, docs, tmp_path / "refused", status=2)
+    assert "needs an exception in vlm_ddp/nets/families.py" in capsys.readouterr().err
+    train_copy = changed("model_exception", tmp_path / "copy")
+    folder = train_copy(model, docs, tmp_path / "run", "--use-lora", "--lr", 1e-2)
+    assert "Sharing: prefix, checked" in (folder / "train.log").read_text()
+    assert metrics(folder)[-1]["docs_val_loss"] < metrics(folder)[0]["docs_val_loss"]

@@ -1,7 +1,6 @@
 """Chat models whose processor does something of its own. nets/families.py names their types."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -54,7 +53,7 @@ class OwnBosEncoder(ChatEncoder):
 class Idefics2Encoder(ChatEncoder):
     """The processor puts a space between an image and a word."""
 
-    def tokenize(self, pieces: Sequence[Piece]) -> tuple[np.ndarray, np.ndarray]:
+    def tokenize(self, pieces: list[Piece]) -> tuple[np.ndarray, np.ndarray]:
         spaced: list[Piece] = []
         for piece in pieces:
             if spaced and spaced[-1].kind == MEDIA and re.match(r"[^\s<]", piece.text):
