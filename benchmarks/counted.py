@@ -156,11 +156,11 @@ def estimate(geometry: Geometry, options: str, gpus: int) -> tuple[float, float]
     weight_shards = gpus if "fsdp" in options else 1
     moment_shards = gpus if "zero" in options else 1
     total = net.num_parameters()
+    vision = sum(parameter.numel() for parameter in model.part("vision").parameters())
     trained = total
     frozen_bytes = 0.0
     if lora:
         trained = sum(cost.lora_weights for cost in costs)
-        vision = sum(parameter.numel() for parameter in model.part("vision").parameters())
         quantized = sum(cost.weights for cost in costs) if "qlora" in options else 0
         language_bytes = 2 * (total - vision - quantized) + 0.5625 * quantized
         frozen_bytes = 2 * vision + language_bytes / weight_shards
@@ -169,14 +169,15 @@ def estimate(geometry: Geometry, options: str, gpus: int) -> tuple[float, float]
 
     if "fsdp" in options:  # the bf16 copy that FSDP gathers
         largest_layer = max(cost.weights for cost in costs)
-        copy_bytes = 2 * (2 * largest_layer + 2 * net.lm_head.weight.numel())
+        outside_layers = 2 * net.lm_head.weight.numel() + (0 if lora else vision)
+        copy_bytes = 2 * (2 * largest_layer + outside_layers)
     else:  # the one that autocast keeps
         copy_bytes = 2 * trained
     return (frozen_bytes + trained_bytes + copy_bytes + activations) / 1e9, flops / 1e12
 
 
 def fits() -> None:
-    print_header("model", "flags", "GB on 1 GPU", "on 8", "on 64", "TFLOP a pass")
+    print_header("model", "flags", "GB on 1 GPU", "on 8", "on 64", "TFLOP")
     saving = "--activation-checkpointing"
     choices = [
         "--use-lora",

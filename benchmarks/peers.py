@@ -1,8 +1,8 @@
 """One job on another trainer: `python peers.py TRAINER JOB.json`. It imports nothing of ours.
 
-Each trainer gets the job's precision, fused AdamW, no activation checkpointing, and the job's attention kernel and
-loader workers. TRL refuses packing for images, and ms-swift's needs FlashAttention, so neither
-packs.
+Each trainer gets fused AdamW, no activation checkpointing, and the job's precision, attention
+kernel and loader workers. TRL refuses packing for images, and ms-swift's needs FlashAttention, so
+neither packs.
 """
 
 import json

@@ -168,8 +168,11 @@ class Task:
         def loss(model: VLM, batch: MicroBatch) -> Tensor:
             return -model.token_logprobs(batch).sum()
 
-        check = verify.Check(model, self.encoder, loss, ranks.autocast, ranks.any)
-        return check.choose(examples, self.args.sharing)
+        args = self.args
+        batch_size = args.batch_size if model.training else args.eval_batch_size
+        limits = (batch_size, args.pack_tokens)
+        check = verify.Check(model, self.encoder, loss, ranks.autocast, ranks.any, *limits)
+        return check.choose(examples, args.sharing)
 
     def speed_up(self, model: VLM, ranks: Ranks, cache: bool = True) -> None:
         """Once the model has its device and its level. None of this changes what it computes."""

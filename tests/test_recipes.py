@@ -152,7 +152,7 @@ def test_text_to_video_at_full_size():
     config = text_to_video.architecture(
         args.layers, args.width, args.heads, args.vocab_size, args.layout[-1]
     )
-    model, total, trained = built(config, args, text_to_video.LanguageModelAlone)
+    model, total, trained = built(config, args, text_only=True)
     assert (
         trained == total and total.total() == 48 * (12 * 3072**2 + 4 * 3072) + 150_010 * 3072 + 3072
     )

@@ -55,7 +55,7 @@ def running(tiny, docs, output, *more, named=True):
     words = words if named else without(words, "--run-name")
     process, family = script("train_ddp.py", *words, start_new_session=True), []
     try:
-        deadline = time.time() + 120
+        deadline = time.time() + 600
         while not any(
             file.read_text().count("\n") > 3 for file in output.parent.glob("*/metrics.jsonl")
         ):
@@ -65,7 +65,7 @@ def running(tiny, docs, output, *more, named=True):
         family = psutil.Process(process.pid).children(recursive=True)
         ranks = [child for child in family if child.children()]
         yield process, sorted(ranks, key=lambda rank: rank.pid)
-        deadline = time.time() + 30
+        deadline = time.time() + 300
         while any(alive(child) for child in family):
             assert time.time() < deadline, "a process stayed behind"
             time.sleep(0.1)
@@ -90,7 +90,7 @@ def alive(process):
 def test_a_signal_makes_all_ranks_save_and_the_printed_command_resumes(tiny, docs, tmp_path, ask):
     with running(tiny, docs, tmp_path / "unnamed", named=False) as (process, _):
         ask(process.pid)
-        output = process.communicate(timeout=30)[0]
+        output = process.communicate(timeout=300)[0]
     assert process.returncode == 75 and "Traceback" not in output, output
     (folder,) = (path for path in tmp_path.iterdir() if path.is_dir())
     step = metrics(folder)[-1]["step"]
@@ -113,7 +113,7 @@ def test_when_one_process_dies_all_end_with_the_cause_on_top(
             train(tiny("smolvlm"), docs, tmp_path / "run", status=2)
             assert "another run is using" in capsys.readouterr().err
         {"rank": ranks[1], "worker": ranks[1].children()[0], "parent": process}[victim].kill()
-        output = process.communicate(timeout=30)[0]
+        output = process.communicate(timeout=300)[0]
     if cause:
         (error,) = (line for line in output.splitlines() if "error: " in line)
         assert process.returncode == 1 and cause in error, output

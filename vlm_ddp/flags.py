@@ -136,7 +136,7 @@ def add_shared(parser: Parser) -> None:
         "--min-pixels",
         type=POSITIVE,
         metavar="N",
-        help="of an image or frame; Qwen2-VL has 784 to a token",
+        help="of an image or frame; Qwen3-VL has 1,024 to a token",
     )
     add(
         "--max-pixels",
@@ -206,21 +206,21 @@ def add_shared(parser: Parser) -> None:
         type=POSITIVE,
         default=128,
         metavar="N",
-        help="questions per rank per pass",
+        help="questions in one rank's micro-batch",
     )
     add(
         "--pack-tokens",
         type=POSITIVE,
         default=16384,
         metavar="N",
-        help="a pass with more tokens is split",
+        help="a micro-batch with more tokens is split",
     )
     add(
         "--pack-images",
         type=POSITIVE,
         default=32,
         metavar="N",
-        help="a pass with more images is split",
+        help="a micro-batch with more images is split",
     )
     add(
         "--num-workers",
@@ -318,7 +318,7 @@ def train_parser(description: str | None = None) -> Parser:
         type=POSITIVE,
         default=6,
         metavar="N",
-        help="questions per rank per forward pass",
+        help="questions in one rank's micro-batch",
     )
     add(
         "--global-batch-size",

@@ -41,7 +41,9 @@ class Check:
     encoder: PromptEncoder
     loss: Loss  # summed over a micro-batch
     autocast: Callable[[], AbstractContextManager[Any]]
-    any_rank: Callable[[bool], bool] = bool
+    any_rank: Callable[[bool], bool]
+    batch_size: int  # with the next, as in training, so that it takes no more memory than a step
+    pack_tokens: int
 
     def choose(self, examples: Examples, wanted: str) -> dict[str, Any]:
         """Find the highest level that is exact. The result is for `Backbone.use`."""
@@ -94,7 +96,7 @@ class Check:
         """(what is wrong, or else how close it is)."""
         chunks: list[list[Encoded]] = [[]]
         for encoded in chunk:
-            if not micro_batch.go_together(level, [*chunks[-1], encoded]):
+            if chunks[-1] and not self.fits(level, [*chunks[-1], encoded]):
                 chunks.append([])
             chunks[-1].append(encoded)
         try:
@@ -120,6 +122,13 @@ class Check:
         if self.any_rank(leaks):
             return "a sequence reads its neighbour in the row", ""
         return "", f"checked on {len(chunk)} examples: against plain transformers, {errors}"
+
+    def fits(self, level: str, chunk: list[Encoded]) -> bool:
+        if level == "prefix" and len(chunk) == 2 and chunk[0].index == chunk[1].index:
+            return True  # a second question on the same images adds only a few tokens
+        tokens, _ = micro_batch.size(level, chunk)
+        within_memory = len(chunk) <= self.batch_size and tokens <= self.pack_tokens
+        return within_memory and micro_batch.go_together(level, chunk)
 
     def leaks(self) -> bool:
         """Rounding can hide a small leak. A gradient that must be zero is so in any precision."""
@@ -235,9 +244,9 @@ def sample(examples: Examples, encoder: PromptEncoder, second_image: bool) -> li
     if second_image:  # to show that two images' features are joined in the right way
         noise = np.random.default_rng(0).integers(0, 256, (80, 144, 3), np.uint8)
         image = encoder.process(Image.fromarray(noise), "noise")
-        chunk.append(micro_batch.encode(encoder, 0, asking([Picture()]), [image], True, 0))
+        chunk.append(micro_batch.encode(encoder, -2, asking([Picture()]), [image], True, 0))
     if encoder.takes_text_alone:
-        chunk.insert(0, micro_batch.encode(encoder, 0, asking([]), [], True, 0))
+        chunk.append(micro_batch.encode(encoder, -1, asking([]), [], True, 0))
     return chunk
 
 
