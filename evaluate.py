@@ -147,7 +147,7 @@ def evaluate(local_rank: int, world_size: int, job: Evaluation) -> int:
     # Only Python objects are exchanged here, so gloo is enough, also on GPUs.
     dist.init_process_group("gloo", rank=ranks.rank, world_size=world_size, timeout=timeout)
     model = task.load_model(job.weights, ranks, training=False)
-    is_known = model.family.tested or "sharing" in job.weights.info
+    is_known = model.family.tested or verify.still_holds(job.weights.info.get("sharing"))
     if args.sharing != "auto" or not is_known:
         with verify.some_gradients(model):
             sharing = task.check_sharing(model, examples, ranks)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import cut_back, metrics, train
+from support import cut_back, metrics, train, write_rows
 
 from vlm_ddp.nets import image_features, prefix, verify
 
@@ -66,6 +66,15 @@ def test_a_named_level_that_is_wrong_is_refused(tiny, docs, tmp_path, monkeypatc
     assert "--sharing prefix is not exact for this model" in capsys.readouterr().err
     train(tiny("florence2"), docs, tmp_path / "b", *SHORT, "--sharing", "prefix", status=2)
     assert "its image tokens attend to the question" in capsys.readouterr().err
+
+
+def test_rows_over_the_length_limit_do_not_hide_the_images_from_the_check(tiny, docs, tmp_path):
+    row = {"image": str(docs / "images/0.png"), "question": "Who sent it?"}
+    rows = [row | {"answer": f"{n} " * 200} for n in range(60)] + [row | {"answer": "x"}]
+    dataset = write_rows(tmp_path / "rows.jsonl", rows)
+    more = ("--max-length", 100, "--no-validation", "--max-steps", 1, "--skip-bad-rows")
+    folder = train(tiny("smolvlm"), dataset, tmp_path / "run", *more)
+    assert "Parameters that train: vision 7,824 of 7,824" in (folder / "train.log").read_text()
 
 
 def test_a_resume_keeps_the_level_without_another_check(tiny, docs, tmp_path, monkeypatch):

@@ -3,25 +3,23 @@
 That is the model's own `forward` on the processor's tensors, one example at a time.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+import transformers
 from torch import Tensor, nn
 
-from vlm_ddp.dataset import Example, Examples, Media
-from vlm_ddp.dataset.example import IMAGE
-from vlm_ddp.dataset.media.images import Picture
-from vlm_ddp.inputs import Encoded, MicroBatch, PromptEncoder, micro_batch
+from vlm_ddp.dataset import Examples
+from vlm_ddp.inputs import Encoded, MicroBatch, PromptEncoder, check_sample, micro_batch
 from vlm_ddp.nets.backbone import Backbone
 from vlm_ddp.nets.families import LEVELS
 from vlm_ddp.nets.model_files import HEAD
 from vlm_ddp.parallel import sharding
-from vlm_ddp.util.errors import BadRow, UserError, first_line
+from vlm_ddp.util.errors import UserError, first_line
 
 # The largest error of the gradient, relative to its norm. Rounding alone stays well below it.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.15, torch.bfloat16: 0.15}
@@ -52,7 +50,7 @@ class Check:
         report = []
         model.eval()  # no dropout
         try:
-            chunk = sample(examples, self.encoder, second_image=not model.family.tested)
+            chunk = check_sample.choose(examples, self.encoder, not model.family.tested)
             plain = self.plain(chunk)
             for level in levels:
                 fault, closeness = self.compare(level, chunk, plain)
@@ -72,13 +70,18 @@ class Check:
         if fault:  # even padding changes its results
             report.append("Sharing: none, with one example in each micro-batch.")
 
-        trained = [name for name, weight in model.net.named_parameters() if weight.requires_grad]
-        unused = [n for n in trained if n not in plain.gradients and not n.startswith(HEAD)]
+        unused = never_used(model, plain)
         if unused:
             report.append(
                 f"{len(unused)} tensors get no gradient and stay frozen, such as {unused[0]}."
             )
-        return {"level": level, "unused": unused, "one_at_a_time": bool(fault), "report": report}
+        return {
+            "level": level,
+            "unused": unused,
+            "one_at_a_time": bool(fault),
+            "report": report,
+            "transformers": transformers.__version__,
+        }
 
     def plain(self, chunk: list[Encoded]) -> Result:
         try:
@@ -134,7 +137,7 @@ class Check:
         """Rounding can hide a small leak. A gradient that must be zero is so in any precision."""
         if not self.encoder.takes_text_alone:
             return False
-        chunk = [micro_batch.encode(self.encoder, 0, asking([]), [], True, 0)] * 2
+        chunk = [check_sample.short_question(self.encoder)] * 2
         batch = micro_batch.assemble(self.encoder, "prefix", chunk, True, 0).to(self.model.device)
         assert batch.inputs is not None
         length = len(batch.inputs.ids)
@@ -173,6 +176,21 @@ class Check:
         )
 
 
+def never_used(model: Backbone, plain: Result) -> list[str]:
+    """Weights that are set to train, but got no gradient, and won't from other examples either."""
+    unused = []
+    for name, weight in model.net.named_parameters():
+        is_used_later = name.startswith(HEAD) or ".experts." in name
+        if weight.requires_grad and name not in plain.gradients and not is_used_later:
+            unused.append(name)
+    return unused
+
+
+def still_holds(sharing: dict[str, Any] | None) -> bool:
+    """Whether the result of an earlier check can be trusted."""
+    return sharing is not None and sharing.get("transformers") == transformers.__version__
+
+
 @contextmanager
 def some_gradients(model: Backbone) -> Iterator[None]:
     """To check a frozen model. The language model's norms are small, and are in every layer."""
@@ -206,61 +224,3 @@ def allowed_levels(model: Backbone, wanted: str) -> list[str]:
     if wanted not in possible:
         raise UserError(f"--sharing {wanted} doesn't suit this model: {family.why_no_higher}")
     return [wanted]
-
-
-def sample(examples: Examples, encoder: PromptEncoder, second_image: bool) -> list[Encoded]:
-    """A few examples that make the level do all that it will have to.
-
-    The longest, which may pass a window, has a second question on its images. Then come one with
-    several images and one with a clip, if there are any, and a text as a neighbour in the row.
-    """
-    index = examples.index
-    lengths = index["prompt_bytes"].astype(np.int64) + index["answer_bytes"]
-    longest_first = np.lexsort((-lengths, index["images"] == 0))
-    kinds: dict[tuple[int, bool], int] = {}  # the first example of each
-    for number in longest_first[np.unique(index["shape"][longest_first], return_index=True)[1]]:
-        with_images = min(int(index["images"][number]), 2)
-        kinds.setdefault((with_images, examples.source(number).has_clips), number)
-
-    chunk: list[Encoded] = []
-    for number in [*longest_first[:20].tolist(), *kinds.values()]:
-        if chunk and (number not in kinds.values() or not index["images"][number]):
-            continue
-        try:
-            example = answered(examples.example(number))
-            if any(same_kind(example, examples.example(other.index)) for other in chunk):
-                continue
-            images = [
-                encoder.open(media, media.digest(), keep_source=True) for media in example.images
-            ]
-            encoded = micro_batch.encode(encoder, number, example, images, True, 0)
-            if encoded.sequences and not chunk:
-                other = asking(example.images)
-                chunk.append(micro_batch.encode(encoder, number, other, images, True, 0))
-            if encoded.sequences:
-                chunk.append(encoded)
-        except BadRow:  # under --skip-bad-rows
-            continue
-    if second_image:  # to show that two images' features are joined in the right way
-        noise = np.random.default_rng(0).integers(0, 256, (80, 144, 3), np.uint8)
-        image = encoder.process(Image.fromarray(noise), "noise")
-        chunk.append(micro_batch.encode(encoder, -2, asking([Picture()]), [image], True, 0))
-    if encoder.takes_text_alone:
-        chunk.append(micro_batch.encode(encoder, -1, asking([]), [], True, 0))
-    return chunk
-
-
-def asking(images: Sequence[Media]) -> Example:
-    return Example(tuple(images), ((IMAGE * len(images) + "Why?", "No"),), ("No",))
-
-
-def same_kind(a: Example, b: Example) -> bool:
-    return list(map(type, a.images[:2])) == list(map(type, b.images[:2]))
-
-
-def answered(example: Example) -> Example:
-    """An unlabelled example gets any answer."""
-    if example.answers:
-        return example
-    turns = (*example.turns[:-1], (example.turns[-1][0], "Yes"))
-    return Example(example.images, turns, ("Yes",), example.system)

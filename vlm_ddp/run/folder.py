@@ -23,7 +23,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from vlm_ddp import flags
 from vlm_ddp.dataset import Examples, revisions
 from vlm_ddp.dataset.ledger import Ledger
-from vlm_ddp.nets import Backbone, ModelFiles, trainable
+from vlm_ddp.nets import Backbone, ModelFiles, trainable, verify
 from vlm_ddp.parallel import Ranks, launch, sharding
 from vlm_ddp.run import checkpoints, housekeeping, optimizer_state, resuming, upload
 from vlm_ddp.run.progress import Progress
@@ -132,7 +132,8 @@ class Run(Progress):
     def known_sharing(self) -> dict[str, Any] | None:
         """What the check at the start found, if this resumes a run with the same --sharing."""
         same = self.saved.get("settings", {}).get("sharing") == self.args.sharing
-        return self.saved.get("sharing") if same else None
+        sharing = self.saved.get("sharing")
+        return sharing if same and verify.still_holds(sharing) else None
 
     def last_epoch(self) -> int:
         """The epoch that the last step lies in, counted from 0."""
