@@ -75,7 +75,6 @@ def load_for_training(
     args: Namespace,
     dtype: torch.dtype,
     device: torch.device,
-    type_name: str | None = None,
     vocabulary: int = 0,
 ) -> VLM:
     """The model on the CPU, in the precision that it is stored in, until `place` moves it.
@@ -95,7 +94,7 @@ def load_for_training(
         net = adapters.merge(net, files.folder)
     else:
         net = model_files.load(files.root, **options)
-    model = VLM(net, dtype, type_name)
+    model = VLM(net, dtype)
 
     if is_adapter and args.use_lora:  # train it further
         model.lora = adapters.load(net, files.folder, args.lora_dropout)

@@ -107,11 +107,10 @@ class Task:
 
     def load_model(self, files: ModelFiles, ranks: Ranks, training: bool) -> VLM:
         args, dtype, device = self.args, ranks.dtype, ranks.device
-        type_name = self.encoder.type_name if self.has_prompts else None
         if not training:
-            return loading.load_model(files, dtype, device, args.attention, type_name, VLM)
+            return loading.load_model(files, dtype, device, args.attention, VLM)
         vocabulary = self.facts.get("vocabulary", 0)
-        return models.load_for_training(files, args, dtype, device, type_name, vocabulary)
+        return models.load_for_training(files, args, dtype, device, vocabulary)
 
     # What people are shown.
 

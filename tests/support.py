@@ -228,8 +228,7 @@ def script(name, *words, **options):
 
 
 def cut_back(whole, copy, step):
-    """The folder that a kill would leave after later rows were written, but not their
-    checkpoints."""
+    """The folder that a kill would leave with later rows, but not their checkpoints."""
     shutil.copytree(whole, copy)
     for folder, progress in checkpoint_format.listed(copy):
         if progress["step"] > step:

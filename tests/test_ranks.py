@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -130,9 +131,7 @@ def test_torchrun_matches_one_process(tiny, docs, tmp_path, alone):
         ],
         check=True,
     )
-    (run,) = (
-        path for path in tmp_path.iterdir() if path.is_dir()
-    )  # one generated name for both ranks
+    (run,) = filter(Path.is_dir, tmp_path.iterdir())  # one generated name for both ranks
     assert_same_run(run, alone("florence2", "full"))
 
 

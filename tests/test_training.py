@@ -418,9 +418,7 @@ def test_the_microsoft_layout_is_converted_on_load(tiny, docs, tmp_path):
     (old / "merges.txt").write_text(
         "#version: 0.2\n" + "".join(" ".join(pair) + "\n" for pair in tokenizer["merges"])
     )
-    rows = (
-        len(tokenizer["vocab"]) + 1024
-    )  # the original has rows for the tokens that its processor adds
+    rows = len(tokenizer["vocab"]) + 1024  # also for the tokens that its processor adds
     torch.manual_seed(0)
     net.resize_token_embeddings(rows, mean_resizing=False)
     tensors = {microsoft_name(name): tensor.clone() for name, tensor in net.state_dict().items()}

@@ -159,13 +159,6 @@ class PromptEncoder(ABC):
                 return int(config.decoder_start_token_id)
         return int(self.tokenizer.bos_token_id)
 
-    @cached_property
-    def type_name(self) -> str | None:
-        """The name of the token types that the model takes, if any."""
-        image = self.process(Image.new("RGB", (64, 64), "white"))
-        given = self.process_together([image])
-        return next((name for name in TOKEN_TYPES if name in given), None)
-
     @property
     def takes_text_alone(self) -> bool:
         """A model does if it puts features in the place of tokens. Others may need an image."""

@@ -20,6 +20,7 @@ from transformers import PreTrainedModel
 from vlm_ddp.inputs import ImageInput, MicroBatch
 from vlm_ddp.inputs.packing import Packed
 from vlm_ddp.inputs.padding import Padded
+from vlm_ddp.inputs.prompts import TOKEN_TYPES
 from vlm_ddp.nets import (
     attention,
     families,
@@ -34,21 +35,15 @@ from vlm_ddp.parallel import layers, sharding
 
 
 class Backbone(nn.Module):
-    def __init__(
-        self, net: PreTrainedModel, dtype: torch.dtype, type_name: str | None = None
-    ) -> None:
-        """`type_name` is that of the token types which the model takes, if any."""
+    def __init__(self, net: PreTrainedModel, dtype: torch.dtype) -> None:
         super().__init__()
         self.net = net
         self.dtype = dtype  # that it computes in
-        self.type_name = type_name
         self.family = families.of(net.config)
         self.parts = trainable.find_parts(net)
         self.lora: peft.LoraConfig | None = None
         self.cache: feature_cache.FeatureCache | None = None
-        self.trained: set[str] = (
-            set()
-        )  # the parts with a weight that trains, as of `train` or `eval`
+        self.trained: set[str] = set()  # the parts with a weight that trains; `train` sets it
 
         self.level = "none"
         self.one_at_a_time = False  # even padding changes its results
@@ -175,7 +170,7 @@ class Backbone(nn.Module):
         ids, types = inputs.ids, inputs.types
         if isinstance(inputs, Packed):
             ids, types = ids[None], types[None]
-        arguments = {self.type_name: types} if self.type_name else {}
+        arguments = image_features.taken_by(self.net.forward, dict.fromkeys(TOKEN_TYPES, types))
         if isinstance(inputs, Padded):
             arguments["attention_mask"] = inputs.real.long()
             if self.level == "none":

@@ -31,26 +31,22 @@ def speed_up(model: Backbone, kernel: str, split_layers: bool = False) -> None:
         AttentionInterface.register("products", unpacked_attention)
         AttentionMaskInterface.register("products", sdpa_mask)
         model.kernel = attention_by_products
-        if (
-            model.family.tested or not model.parts.vision
-        ):  # others may need more than plain attention
+        if model.family.tested or not model.parts.vision:  # others may need more than this
             set_attention(model.net, "products")
             model.plain_attention = "products"
         model.set_level(model.level)
     if model.lora:
         for module in model.modules():
             if isinstance(module, LoraLayer):
-                module.lora_dropout["default"] = Dropout(model.lora.lora_dropout).train(
-                    model.training
-                )
+                dropout = Dropout(model.lora.lora_dropout)
+                module.lora_dropout["default"] = dropout.train(model.training)
     if model.net.config.model_type == "florence2" and not split_layers:
         for layer in layers.find(model.part("language")):
             use_in_bart(layer)
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large tensors back to the kernel, and each step then faults the pages in
-    again."""
+    """glibc hands large tensors back to the kernel, and each step faults their pages in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # the numbers of these options
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)

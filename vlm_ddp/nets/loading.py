@@ -50,9 +50,8 @@ def load_encoder(files: ModelFiles, options: PromptOptions | None = None) -> Pro
     if not hasattr(processor, "tokenizer") or not hasattr(processor, "image_processor"):
         raise UserError(f"{files.name} has no processor for both images and text")
     wanted = Resolution(options.image_size, options.min_pixels, options.max_pixels)
-    given = dataclasses.asdict(options) | {
-        "longest_edge": resolution.apply(processor, config, wanted)
-    }
+    given = dataclasses.asdict(options)
+    given["longest_edge"] = resolution.apply(processor, config, wanted)
 
     settings = {name: given[name] or files.info.get(name) for name in REMEMBERED}
     has_chat = getattr(processor, "chat_template", None) and not config.is_encoder_decoder
@@ -73,14 +72,13 @@ def load_model(
     dtype: torch.dtype,
     device: torch.device,
     kernel: str = "auto",
-    type_name: str | None = None,
     model_class: type[Model] = Backbone,  # type: ignore[assignment]
 ) -> Model:
     """Frozen, on the device, and at the highest level that is known to be exact for it."""
     options = attention_options(kernel)
     if files.base and files.info.get("qlora"):  # so that it answers as it did in its run
         options |= adapters.in_4_bits(files.config(), dtype, device)
-    model = model_class(model_files.load(files.root, **options), dtype, type_name)
+    model = model_class(model_files.load(files.root, **options), dtype)
     if files.base:
         model.lora = adapters.load(model.net, files.folder)
     model.requires_grad_(False).eval().place(device)

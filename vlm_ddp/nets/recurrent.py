@@ -26,9 +26,8 @@ class State:
 
     def update_conv_state(self, new: Tensor, *_: Any, conv_kernel_size: int, **__: Any) -> Tensor:
         inputs = new if self.conv is None else torch.cat([self.conv, new], dim=-1)
-        self.conv = F.pad(inputs[..., -conv_kernel_size:], (conv_kernel_size, 0))[
-            ..., -conv_kernel_size:
-        ]
+        last = inputs[..., -conv_kernel_size:]
+        self.conv = F.pad(last, (conv_kernel_size - last.shape[-1], 0))
         return inputs
 
     def update_recurrent_state(self, new: Tensor, *_: Any, **__: Any) -> None:

@@ -92,8 +92,7 @@ class Scores:
         return self.metrics | {"count": self.counts["examples"]}
 
     def main(self) -> str:
-        """The name of the metric that compares checkpoints: on held-out images, where there is
-        one."""
+        """The metric that compares checkpoints: that on held-out images, if there is one."""
         for name in (f"held_out_{self.main_metric}", self.main_metric):
             if name in self.metrics:
                 return name
