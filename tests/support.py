@@ -381,6 +381,7 @@ def plain_inputs(processor, example, answered=True, frames=8):
         return encode(*prompts[-1])
 
     whole, spans = render(messages), []
+    image_token = tokenizer.convert_tokens_to_ids(str(processor.image_token))
     for turn, (prompt, media) in enumerate(prompts):
         answer = example.turns[turn][1]
         start = whole.index(answer, common_length(*(np.array(list(t)) for t in (prompt, whole))))
@@ -393,11 +394,14 @@ def plain_inputs(processor, example, answered=True, frames=8):
         before = prompt if whole.startswith(prompt) else whole[:start].rstrip(" ")
         ids = [encode(text, media)["input_ids"][0].numpy() for text in (before, whole[:end])]
         if turn not in example.untrained:
-            spans.append((common_length(*ids), len(ids[1])))
+            is_text = ids[1] != image_token  # an image's length may depend on later images
+            spans.append((is_text[: common_length(*ids)].sum(), is_text.sum()))
     inputs = encode(whole[:end], example.images)
+    text_places = (inputs["input_ids"][0] != image_token).nonzero()[:, 0]
     inputs["labels"] = torch.full_like(inputs["input_ids"], -100)
     for start, end in spans:
-        inputs["labels"][0, start:end] = inputs["input_ids"][0, start:end]
+        places = text_places[start:end]
+        inputs["labels"][0, places] = inputs["input_ids"][0, places]
     return inputs
 
 

@@ -11,7 +11,7 @@ from support import FAMILIES, NO_DROPOUT, Parts, assert_same_weights, metrics, t
 
 import data
 import models
-from vlm_ddp.nets import image_features
+from vlm_ddp.nets import image_features, verify
 
 
 def entries(cache):
@@ -20,13 +20,20 @@ def entries(cache):
 
 @pytest.fixture
 def looks(monkeypatch):
-    """How often a tower ran on an image of the data."""
+    """How often a tower ran on an image of the data, after the check at the start."""
     keys, run_frozen_parts = [], models.VLM.run_frozen_parts
 
     def counted(model, page):
         keys.extend([page.key] if page.key else [])
         return run_frozen_parts(model, page)
 
+    def uncounted(check, *arguments):
+        before, result = len(keys), choose(check, *arguments)
+        del keys[before:]
+        return result
+
+    choose = verify.Check.choose
+    monkeypatch.setattr(verify.Check, "choose", uncounted)
     monkeypatch.setattr(models.VLM, "run_frozen_parts", counted)
     return keys
 

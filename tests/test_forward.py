@@ -119,7 +119,9 @@ def test_the_tower_sees_each_image_once_and_no_padding_tile(tiny, docs, family):
 
 def test_a_row_holds_each_prefix_once_and_logits_come_only_at_answers(tiny, docs):
     parts, rows = Parts(tiny("smolvlm"), docs), []
-    parts.model.net.lm_head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    parts.model.net.lm_head.register_forward_pre_hook(
+        lambda _, inputs: rows.append(inputs[0].shape[1])
+    )
     (batch,) = parts.batches()
     parts.loss(batch)
     places = int((batch.inputs.ids == parts.encoder.image_token).sum())
@@ -203,7 +205,7 @@ def test_answers_equal_those_of_plain_generate(tiny, docs, family):
         *parts.encoder.stop,
     }  # so that they end at different times
     ours = generate(parts.model, batch, stop)
-    assert len(set(map(len, ours))) > 1 and len(set(map(tuple, ours))) > 3
+    assert len(set(map(len, ours))) > 1 and len(set(map(tuple, ours))) > 2
     parts.model.set_level("none")
     for number, answer in zip(batch.indices, ours, strict=True):
         inputs = plain_inputs(

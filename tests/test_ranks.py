@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
@@ -240,7 +241,10 @@ def test_gradients_are_exchanged_once_a_step(tiny, docs, tmp_path, monkeypatch):
 
 
 def test_no_result_of_the_model_is_read_back_between_two_rows(tiny, docs, tmp_path, monkeypatch):
-    """On a GPU each read would wait for it. Results are floats, and the CPU's counts are not."""
+    """On a GPU each read would wait for it. Results are floats, and the CPU's counts are not.
+
+    A model's own `forward` does read some, to check its inputs.
+    """
     done, reads = [], []
     after_each_step(monkeypatch, done.append)
 
@@ -249,7 +253,9 @@ def test_no_result_of_the_model_is_read_back_between_two_rows(tiny, docs, tmp_pa
             name = getattr(function, "__name__", "")
             is_read = name in ("item", "tolist", "__float__", "__bool__", "__int__")
             if is_read and (args[0].is_floating_point() or args[0].dtype == torch.bool):
-                reads.append(len(done))
+                callers = [frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(None)]
+                if not any(name.startswith("transformers.") for name in callers):
+                    reads.append(len(done))
             return function(*args, **kwargs or {})
 
     with Spy():

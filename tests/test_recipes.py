@@ -195,13 +195,8 @@ def test_a_small_recipe_runs_by_its_name_from_any_folder_with_florences_task_pro
         parts.encoder.processor.task_prompts_without_inputs[task]
         for task in ("<CAPTION>", "<OCR>", "<OD>")
     ]
-    assert (
-        sum(
-            token.startswith("<loc_")
-            for token in parts.encoder.tokenizer.convert_ids_to_tokens(inputs.labels[2])
-        )
-        == 4
-    )
+    answer = parts.encoder.tokenizer.convert_ids_to_tokens(inputs.decoder_ids[2])
+    assert sum(token.startswith("<loc_") for token in answer) == 4
 
 
 def test_a_mixture_from_json_trains_in_its_proportions_on_real_tokens(tiny, tmp_path):

@@ -109,7 +109,7 @@ class ChatEncoder(PromptEncoder):
             options["video_metadata"] = [metadata_of(frames) for frames in clips]
             options["do_sample_frames"] = False
         options.setdefault("add_special_tokens", False)
-        if "mm_token_type_ids" in self.model_arguments:
+        if self.wants_token_types:
             options["return_mm_token_type_ids"] = True
         return self.processor(text=[text], return_tensors="pt", **options)
 

@@ -114,7 +114,10 @@ class PromptEncoder(ABC):
         mark = getattr(processor, "image_placeholder_token", getattr(processor, "image_token", ""))
         self.image_mark = str(mark or "")  # stands for an image in a text
         model_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-        self.model_arguments = inspect.signature(model_class.forward).parameters
+        arguments = inspect.signature(model_class.forward).parameters
+        self.wants_token_types = "mm_token_type_ids" in arguments
+        pixels = arguments.get("pixel_values")
+        self.requires_pixels = pixels is not None and pixels.default is pixels.empty
         self.pad_token: int = self.tokenizer.pad_token_id or 0
         self.longest_edge: int | None = settings.get("longest_edge")  # we shrink larger images
         self.template: str = settings.get("prompt_template", self.default_template)
@@ -162,8 +165,7 @@ class PromptEncoder(ABC):
     @property
     def takes_text_alone(self) -> bool:
         """A model does if it puts features in the place of tokens. Others may need an image."""
-        pixels = self.model_arguments.get("pixel_values")
-        if (pixels and pixels.default is pixels.empty) or self.largest_image.marks:
+        if self.requires_pixels or self.largest_image.marks:
             return False
         return self.image_token in self.largest_image.tokens
 

@@ -1,6 +1,7 @@
 """The prompts of models without a chat format, such as Florence-2 and PaliGemma."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -73,7 +74,7 @@ class PlainEncoder(PromptEncoder):
     def process(self, image: Image.Image, key: str = "") -> ImageInput:
         inputs = self.run_processor([image])
         length = self.image_length(inputs["input_ids"][0].tolist()) if "input_ids" in inputs else 0
-        return self.image_input(key, inputs, image, length)
+        return replace(self.image_input(key, inputs, image, length), start=0, placed=length)
 
     def process_together(self, images: list[ImageInput]) -> Any:
         sources = [image.source for image in images if isinstance(image.source, Image.Image)]
@@ -120,7 +121,11 @@ class PlainEncoder(PromptEncoder):
         for question, answer in example.turns[:turn]:
             pieces += [*self.ask(question), Piece(f"\n{answer}\n", PROMPT, True)]
         pieces += [*self.ask(example.turns[turn][0]), Piece(after)]
-        ids, kinds = self.with_images(*self.tokenize(pieces), images)
+        ids, kinds = self.tokenize(pieces)
+        extra = np.count_nonzero(kinds == MEDIA) - len(
+            images
+        )  # a space that the tokenizer prepends
+        ids, kinds = self.with_images(ids[extra:], kinds[extra:], images)
         return self.shortened(ids, kinds, images, room)
 
     def answer_side(self, answer: str) -> np.ndarray:

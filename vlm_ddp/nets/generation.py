@@ -104,6 +104,8 @@ def generate_padded(
     indices, room = batch.indices or [0], batch.room or [1]  # a dummy has one row
     answers: list[list[int]] = [[] for _ in indices]
     if "inputs_embeds" in arguments and model.net.config.is_encoder_decoder:
+        if synced:  # all ranks must run a sharded encoder, so none may skip it
+            batch.computed.pop("encoded", None)
         arguments = encoded_prompts(model, batch, arguments)
     settings = model_files.greedy_decoding(model.net, max(room)).to_diff_dict()
     start = settings.pop("forced_bos_token_id", None)  # Florence-2's answers open with it

@@ -134,10 +134,12 @@ def as_arguments(
     """The ids and the features for the model's `forward`. `images` are in the order of the ids."""
     if not images:
         return {"input_ids": ids}
-    outputs = {}
-    for modality in dict.fromkeys(image.modality for image in images):
-        pairs = zip(images, features, strict=True)
-        outputs[modality] = join([part for image, part in pairs if image.modality == modality])
+    by_modality: dict[str, list[Features]] = {}
+    for image, part in zip(images, features, strict=True):
+        # GLM fills a clip with image tokens, so its frames must come in turn with the images.
+        as_image = getattr(net.config, "image_token_id", None) in image.tokens
+        by_modality.setdefault("image" if as_image else image.modality, []).append(part)
+    outputs = {modality: join(parts) for modality, parts in by_modality.items()}
     if "mm_encoder_outputs" in inspect.signature(net.base_model.forward).parameters:
         return {"input_ids": ids, "mm_encoder_outputs": outputs}
 

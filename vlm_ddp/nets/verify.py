@@ -14,12 +14,13 @@ import transformers
 from torch import Tensor, nn
 
 from vlm_ddp.dataset import Examples
-from vlm_ddp.inputs import Encoded, MicroBatch, PromptEncoder, check_sample, micro_batch
+from vlm_ddp.inputs import Encoded, MicroBatch, PromptEncoder, check_sample, micro_batch, packing
+from vlm_ddp.nets import image_features
 from vlm_ddp.nets.backbone import Backbone
 from vlm_ddp.nets.families import LEVELS
 from vlm_ddp.nets.model_files import HEAD
 from vlm_ddp.parallel import sharding
-from vlm_ddp.util.errors import UserError, first_line
+from vlm_ddp.util.errors import UserError, first_line, is_out_of_memory
 
 # The largest error of the gradient, relative to its norm. Rounding alone stays well below it.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.15, torch.bfloat16: 0.15}
@@ -84,14 +85,21 @@ class Check:
         }
 
     def plain(self, chunk: list[Encoded]) -> Result:
+        kind = self.model.net.config.model_type
+        for image in packing.distinct_images([one.sequences[0] for one in chunk]):
+            pixels = {name: t for name, t in image.tensors.items() if t.is_floating_point()}
+            if not image_features.taken_by(self.model.net.forward, pixels):
+                raise UserError(
+                    f"this {kind} model would ignore its images, which its processor calls "
+                    f"{', '.join(pixels)}. That needs an exception in vlm_ddp/nets/families.py"
+                )
         try:
             return self.run("none", [[encoded] for encoded in chunk])
-        except (torch.OutOfMemoryError, UserError):
-            raise
         except Exception as error:
-            kind = self.model.net.config.model_type
+            if isinstance(error, UserError) or is_out_of_memory(error):
+                raise
             raise UserError(
-                f"this {kind} model doesn't run on its processor's ids and images alone: "
+                f"the processor's output doesn't fit this {kind} model, whose forward raises "
                 f"{type(error).__name__}: {first_line(error)}"
             ) from error
 
@@ -105,11 +113,11 @@ class Check:
         try:
             ours = self.run(level, chunks)
             leaks = level == "prefix" and self.leaks()
-        except torch.OutOfMemoryError:
-            raise
         except UserError as error:
             return str(error), ""
         except Exception as error:  # whatever a model does that this level didn't expect
+            if is_out_of_memory(error):
+                raise
             return f"it raises {type(error).__name__}: {first_line(error).rstrip('.')}", ""
         if not np.isfinite(plain.loss) or not np.isfinite(distance(plain, Result(0, {}))):
             return "", "unchecked, since the plain loss or gradient is not finite"
@@ -124,7 +132,10 @@ class Check:
             return errors, ""
         if self.any_rank(leaks):
             return "a sequence reads its neighbour in the row", ""
-        return "", f"checked on {len(chunk)} examples: against plain transformers, {errors}"
+        closeness = (
+            f"loss within {loss_error:.0e} and gradients within {gradient_error:.0e} of plain"
+        )
+        return "", f"checked on {len(chunk)} examples: {closeness}"
 
     def fits(self, level: str, chunk: list[Encoded]) -> bool:
         if level == "prefix" and len(chunk) == 2 and chunk[0].index == chunk[1].index:

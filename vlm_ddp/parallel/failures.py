@@ -4,10 +4,9 @@ import errno
 import signal
 import traceback
 
-import torch
 import torch.distributed as dist
 
-from vlm_ddp.util.errors import EXIT_FAILED, UserError, first_line
+from vlm_ddp.util.errors import EXIT_FAILED, UserError, first_line, is_out_of_memory
 
 OUT_OF_MEMORY = (
     "These flags need less memory, and a run may resume with them: a smaller --batch-size, "
@@ -30,7 +29,7 @@ def explain(error: Exception, who: str) -> tuple[int, str]:
 def describe(error: Exception) -> str:
     text, reason = str(error), first_line(error)
     code = getattr(error, "errno", None)
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
+    if is_out_of_memory(error):
         return f"out of memory. {OUT_OF_MEMORY}\n{reason}"
     if code == errno.ENOSPC or "No space left" in text:
         return "the disk is full. Earlier checkpoints are whole: free some space and resume."

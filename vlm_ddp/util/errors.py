@@ -25,6 +25,12 @@ class BadRow(UserError):
     """One row can't be used. Whoever catches it adds the file and the row."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """By name, so that this file needs no torch."""
+    is_named_so = type(error).__name__ in ("OutOfMemoryError", "MemoryError")
+    return is_named_so or "can't allocate memory" in str(error)
+
+
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
