@@ -53,8 +53,8 @@ def command(main: object, *words: object) -> str:
     return printed.getvalue()
 
 
-def last_loss(run: Path) -> float:
-    row = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+def validation_loss(run: Path, line: int) -> float:
+    row = json.loads((run / "metrics.jsonl").read_text().splitlines()[line])
     return next(value for name, value in row.items() if name.endswith("_val_loss"))
 
 
@@ -74,12 +74,13 @@ def try_type(model: Path, dataset: Path, work: Path) -> Outcome:
     except Stopped as stop:
         status, printed = stop.args
         message = printed.rpartition("error: ")[2].strip().partition("\n")[0]
-        return Outcome("refused" if status == 2 else "failed", message)
-    if abs(last_loss(work / "lora") - last_loss(work / "full")) > 1e-3:
+        return Outcome("refused" if status == 2 else "failed", message.replace(str(model), "it"))
+    if abs(validation_loss(work / "lora", -1) - validation_loss(work / "full", 0)) > 1e-3:
         return Outcome("failed", "the exported model has another loss")
 
     level = re.findall(r"Sharing: (\w+),", printed)[0]
     faults = re.findall(r"Sharing: \w+ is not exact for this model: (.*)\.", printed)
+    faults = [re.sub(r"it raises (\w+).*", r"a higher level raises \1", fault) for fault in faults]
     known = families.of(hf.AutoConfig.from_pretrained(model)).why_no_higher
     return Outcome(level, "; ".join(dict.fromkeys(filter(None, [known, *faults]))))
 

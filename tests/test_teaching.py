@@ -163,8 +163,8 @@ def test_a_new_loss(tiny, docs, tmp_path):
 
 def test_an_exception_for_a_model(docs, tmp_path, capsys):
     model = tiny_types.write("fuyu", tmp_path / "fuyu")
-    train(model, docs, tmp_path / "refused", status=2)
-    assert "needs an exception in vlm_ddp/nets/families.py" in capsys.readouterr().err
+    train(model, docs, tmp_path / "before", "--use-lora", "--max-steps", 1)
+    assert "Sharing: none, checked" in capsys.readouterr().out
     train_copy = changed("model_exception", tmp_path / "copy")
     folder = train_copy(model, docs, tmp_path / "run", "--use-lora", "--lr", 1e-2)
     assert "Sharing: prefix, checked" in (folder / "train.log").read_text()
