@@ -23,6 +23,7 @@ test-wheel: .venv/installed-dev .venv-lowest/installed
 test-lowest: .venv-lowest/installed
 	.venv-lowest/bin/pip install -q $$(grep -E '^(qlora|video|tensorboard) =' pyproject.toml | cut -d'"' -f2 | $(LOWEST)) \
 		$$($(LOWEST) requirements.txt) pytest pytest-xdist psutil hypothesis scipy
+	.venv-lowest/bin/pip install -q --no-deps trl
 	.venv-lowest/bin/pytest -q -n 2
 
 test-slow: .venv/installed-dev

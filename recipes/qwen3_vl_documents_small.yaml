@@ -1,5 +1,5 @@
 # A tiny Qwen3-VL with random weights learns to answer questions about drawn shapes.
-dataset: demo:florence
+dataset: demo:questions
 model: random:qwen3_vl
 batch_size: 16
 epochs: 12

@@ -104,7 +104,7 @@ class Backbone(nn.Module):
         for number, image in enumerate(images):
             kind = image_features.batching_key(self.net, image) if self.family.tested else number
             groups.setdefault(kind, []).append(number)
-        features = {}
+        features: dict[int, Features] = {}
         for numbers in groups.values():
             together = image_features.compute(self.net, [images[number] for number in numbers])
             parts = image_features.split(together, len(numbers)) if len(numbers) > 1 else [together]

@@ -130,7 +130,8 @@ def generate_padded(
     def ended(ids: Tensor, scores: Tensor, **_: Any) -> Tensor:
         return torch.tensor([not is_open(n) for n in range(len(answers))], device=ids.device)
 
-    kept = {name: settings.get(name) for name in ("pad_token_id", "decoder_start_token_id")}
+    names = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
+    kept = {name: settings.get(name) for name in names}
     own_settings = model.net.generation_config  # whose beams and bans would fill in for ours
     model.net.generation_config = GenerationConfig(**kept, max_new_tokens=max(room) + 1)
     try:

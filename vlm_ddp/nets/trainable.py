@@ -14,6 +14,7 @@ from vlm_ddp.nets import families
 from vlm_ddp.util.errors import UserError
 
 PART_NAMES = ("vision", "projector", "language")
+TOWERS = re.compile(r"(vis(ion|ual)(_model|_tower|_encoder)?|vqmodel)$")
 PROJECTORS = re.compile(r"merger|projector|connector|aligner|adapter|resampler")
 
 
@@ -34,9 +35,7 @@ def find_parts(net: PreTrainedModel) -> Parts:
     paths = {module: name for name, module in net.named_modules()}
     base = net.base_model
     children = {paths[child]: child for child in base.children()}
-    towers = [
-        path for path in children if re.search(r"vis(ion|ual)(_model|_tower|_encoder)?$", path)
-    ]
+    towers = [path for path in children if TOWERS.search(path)]
     tower = net.get_encoder(modality="image") if families.takes_images(net.config) else net
     vision = towers[0] if towers else "" if tower in (net, base) else paths[tower]
     if not vision:

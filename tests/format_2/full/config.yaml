@@ -24,6 +24,7 @@ temperature: null
 top_p: 1.0
 nproc: 1
 precision: fp32
+sharing: auto
 attention: auto
 eval_batch_size: 128
 pack_tokens: 16384
