@@ -45,6 +45,7 @@ def utilisation(dataset: str, model_name: str = SMOLVLM, image_size: int = 512) 
     ranks = Ranks(0, 1, "bf16")
     device = ranks.device
     model = task.load_model(files, ranks, training=True).place(device)
+    model.set_level(model.family.highest_level)
     task.speed_up(model, ranks, cache=False)
     sampler = data.GroupedSampler(examples, 8, 8, num_replicas=1, rank=0, questions_per_image=4)
     (batch,) = task.collator(examples, model, training=True)[next(iter(sampler))]

@@ -60,6 +60,7 @@ def set_up(words: list[str], part_off: str) -> None:
     ranks = Ranks(0, 1, args.precision)
     torch.manual_seed(0)
     model = task.load_model(files, ranks, training=True).place(ranks.device)
+    model.set_level(model.family.highest_level)
     task.speed_up(model, ranks, cache=False)
 
     by_image = examples.groups.argsort(kind="stable").tolist()

@@ -26,6 +26,7 @@ from vlm_ddp.run import Run
 from vlm_ddp.util import checkpoint_format, console
 
 NAMES = [file.stem.removesuffix("_small") for file in sorted(ROOT.glob("recipes/*_small.yaml"))]
+NAMES.remove("qwen3_vl_documents")  # compare.py times that model at its real size
 
 
 def rows(examples: Examples, numbers: Any, task: str | None) -> list[dict[str, Any]]:
