@@ -11,7 +11,7 @@ from benchmarks import sweep, tiny_types
 
 
 def documented(model_type):
-    page = (ROOT / "docs/models.md").read_text()
+    page = (ROOT / "docs/models.md").read_text().partition(sweep.HEADER)[2]
     return re.search(rf"^\| `{model_type}` \| ([\w ]+) \|", page, re.MULTILINE)[1]
 
 

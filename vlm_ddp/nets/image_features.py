@@ -33,7 +33,8 @@ def compute(net: PreTrainedModel, images: list[ImageInput]) -> Features:
     output = method(**arguments, return_dict=True)
     features: Features = {}
     for name, value in output.items():
-        if name not in UNNEEDED:
+        is_the_result = name == "last_hidden_state" and "pooler_output" not in output
+        if name not in UNNEEDED or is_the_result:
             features |= flat(name, value)
     return features
 

@@ -181,6 +181,7 @@ class Check:
             if loss.requires_grad:  # not for text alone, if only the vision side trains
                 loss.backward()
             total += loss.item()
+            sharding.release(model)  # without a backward pass, FSDP would keep gathered copies
         weights = model.net.named_parameters()
         return Result(
             total, {name: weight.grad for name, weight in weights if weight.grad is not None}
