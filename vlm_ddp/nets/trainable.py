@@ -14,7 +14,7 @@ from vlm_ddp.nets import families
 from vlm_ddp.util.errors import UserError
 
 PART_NAMES = ("vision", "projector", "language")
-TOWERS = re.compile(r"(vis(ion|ual)(_model|_tower|_encoder)?|vqmodel)$")
+TOWERS = re.compile(r"(vis(ion|ual)(_model|_tower|_encoder|_embed_tokens)?|vqmodel)$")
 PROJECTORS = re.compile(r"merger|projector|connector|aligner|adapter|resampler")
 
 
