@@ -4,7 +4,7 @@
 
 The models have their real sizes, random weights and LoRA. A step is the forward and backward pass
 of one fixed micro-batch, whose images are encoded beforehand. The tower is timed on one image.
-`mallopt` can't be undone, so each side lives in a process of its own, and the sides take turns.
+Each side lives in a process of its own, and the sides take turns.
 """
 
 import argparse
@@ -38,12 +38,11 @@ ALL_ON = "all on"
 
 # A part is turned off by replacing its name in cpu.py with this, before `speed_up` runs.
 PLAIN: dict[str, Any] = {
-    "keep_freed_memory": lambda: None,
     "Dropout": nn.Dropout,  # in LoRA layers
     "use_in_bart": lambda layer: None,  # the fast dropout in BART layers
     "attention_by_products": attention.sdpa,
 }
-IN_TOWER = ("keep_freed_memory", "attention_by_products")  # a frozen tower has no dropout
+IN_TOWER = ("attention_by_products",)  # a frozen tower has no dropout
 
 works: dict[str, Callable[[], object]] = {}  # what this process can time; `set_up` fills it
 
@@ -101,7 +100,7 @@ def take_turns(sides: dict[str, ProcessPoolExecutor], work: str, rounds: int) ->
 
 
 def measure(family: str, words: list[str], dtype: torch.dtype, rounds: int) -> None:
-    parts = ["keep_freed_memory", "Dropout"]
+    parts = ["Dropout"]
     if family == "florence2":
         parts.append("use_in_bart")
     if dtype == torch.bfloat16:

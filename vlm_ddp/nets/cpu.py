@@ -3,8 +3,6 @@
 docs/performance.md has what each part gains.
 """
 
-import ctypes
-import platform
 from functools import cache, partial
 from typing import Any
 
@@ -26,7 +24,6 @@ STRIP = 512  # queries
 
 def speed_up(model: Backbone, kernel: str, split_layers: bool = False) -> None:
     """`kernel` is the value of --attention. `split_layers` is true under tensor parallelism."""
-    keep_freed_memory()
     if kernel == "auto" and model.dtype == torch.bfloat16:
         AttentionInterface.register("products", unpacked_attention)
         AttentionMaskInterface.register("products", sdpa_mask)
@@ -43,14 +40,6 @@ def speed_up(model: Backbone, kernel: str, split_layers: bool = False) -> None:
     if model.net.config.model_type == "florence2" and not split_layers:
         for layer in layers.find(model.part("language")):
             use_in_bart(layer)
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large tensors back to the kernel, and each step faults their pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # the numbers of these options
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
 
 
 def unpacked_attention(
