@@ -89,6 +89,8 @@ def our_command(job: dict[str, Any], work: Workload, variant: list[str]) -> list
     words += ["--precision", job["precision"], "--val-metrics", "loss", "--benchmark"]
     if work.lora:
         words.append("--use-lora")
+    if job["checkpointing"]:
+        words.append("--activation-checkpointing")
     words += variant
     if job["save_steps"]:
         words += ["--save-steps", job["save_steps"], "--keep-checkpoints", 99]
@@ -118,6 +120,7 @@ def run(name: str, trainer: str, seed: int, args: argparse.Namespace) -> dict[st
         "epochs": work.epochs,
         "batch": work.batch,
         "precision": args.precision,
+        "checkpointing": args.activation_checkpointing,
         "save_steps": 0,
     }
     if name == "lora-3":  # half epochs, for time_to_loss.py
@@ -218,6 +221,7 @@ def main() -> None:
         "--seeds", nargs="+", type=int, default=[0], help="one round of turns for each"
     )
     parser.add_argument("--precision", choices=("bf16", "fp32"), default="bf16")
+    parser.add_argument("--activation-checkpointing", action="store_true", help="in all trainers")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the number of images")
     parser.add_argument("--work", type=Path, default=WORK, help="results add up here")
     parser.add_argument("--environments", type=Path, default=WORK / "environments")

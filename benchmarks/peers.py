@@ -1,8 +1,8 @@
 """One job on another trainer: `python peers.py TRAINER JOB.json`. It imports nothing of ours.
 
-Each trainer gets fused AdamW, no activation checkpointing, and the job's precision, attention
-kernel and loader workers. TRL refuses packing for images, and ms-swift's needs FlashAttention, so
-neither packs.
+Each trainer gets fused AdamW, and the job's precision, activation checkpointing, attention kernel
+and loader workers. TRL refuses packing for images, and ms-swift's needs FlashAttention, so neither
+packs.
 """
 
 import json
@@ -79,7 +79,7 @@ def arguments(job: Job) -> dict[str, Any]:
         "weight_decay": 0.0,
         "bf16": job.precision == "bf16",
         "use_cpu": not CUDA,
-        "gradient_checkpointing": False,
+        "gradient_checkpointing": job.checkpointing,
         "dataloader_num_workers": job.workers,
         "eval_strategy": "epoch",
         "eval_on_start": True,
@@ -144,7 +144,11 @@ def collate(processor: Any, batch: list[dict[str, str]]) -> dict[str, torch.Tens
 def plain(job: Job) -> None:
     """A loop like the original Florence-2 script, with bf16 and no padding in the loss."""
     model, processor = load(job)
+    if job.checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     model = with_lora(job, model).to(DEVICE)
+    if job.checkpointing:  # or the backward pass would go through the frozen tower
+        model.disable_input_require_grads()
 
     def loader(split: str, size: int) -> Any:
         options = {"shuffle": split == "train", "num_workers": job.workers, "pin_memory": CUDA}
