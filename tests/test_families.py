@@ -47,7 +47,8 @@ def edited(folder, copy, **text_config):
 
 @pytest.mark.parametrize("family", NEWER)
 def test_a_lora_run_is_checked_cached_and_exported(tiny, docs, tmp_path, empty_cache, family):
-    folder = train(tiny(family), docs, tmp_path / "run", "--use-lora", "--lr", 0.01, *SHORT)
+    more = ("--use-lora", "--activation-checkpointing", "--lr", 0.01, *SHORT)
+    folder = train(tiny(family), docs, tmp_path / "run", *more)
     level = "features" if family == "paligemma" else "prefix"
     assert f"Sharing: {level}, checked" in (folder / "train.log").read_text()
     assert list(empty_cache.glob("features/*/*"))

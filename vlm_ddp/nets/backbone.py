@@ -211,8 +211,8 @@ class Backbone(nn.Module):
     def plain_logits(self, batch: MicroBatch, inputs: Padded) -> Tensor:
         """[answer tokens, vocabulary], at the level `none`."""
         arguments = self.arguments(batch, inputs, []) | decoder_input(inputs)
-        options = {"logits_to_keep": inputs.tail, "use_cache": False}
-        output = self.net(**arguments, **image_features.taken_by(self.net.forward, options))
+        arguments |= image_features.taken_by(self.net.forward, {"logits_to_keep": inputs.tail})
+        output = self.net(**arguments, use_cache=False)  # a cache would break checkpointing
         if isinstance(getattr(output, "aux_loss", None), Tensor):
             batch.computed["balance"] = output.aux_loss
         # Counted from the right, since a model may put its image in front of the ids.
