@@ -32,7 +32,7 @@ from vlm_ddp.dataset import (
     sources,
 )
 from vlm_ddp.inputs import Encoded, ImageInput, MicroBatch, PromptEncoder, micro_batch
-from vlm_ddp.parallel import Ranks, machine, stopping
+from vlm_ddp.parallel import Ranks, machine, stopping, workers
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import BadRow, UserError
 
@@ -335,5 +335,5 @@ def loader_options(num_workers: int | None, ranks: Ranks) -> dict[str, Any]:
         options["prefetch_factor"] = 1 if num_workers > 1 else 2  # a step can be gigabytes
         options["persistent_workers"] = True  # or each epoch would wait for new ones
         options["worker_init_fn"] = stopping.follow_parent
-        options["multiprocessing_context"] = "fork" if sys.platform == "linux" else None
+        options["multiprocessing_context"] = workers.Context()  # or a lost batch would hang the run
     return options

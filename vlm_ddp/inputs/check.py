@@ -131,7 +131,7 @@ def mark_trained(name: str, examples: Examples, ledger: Ledger, unit: str) -> No
         log.info(
             f"{count:,} images of {name} are in the training set too, or are pages of a document "
             "in it. Only the held-out scores leave them out. One is at "
-            f"{examples.where(examples.trained_on[0])}."
+            f"{examples.where(int(examples.trained_on[0]))}."
         )
 
 
@@ -184,7 +184,7 @@ def bad_shapes(examples: Examples, encoder: PromptEncoder) -> Faults:
     shapes = examples.index["source"].astype(np.int64) << 32 | examples.index["shape"]
     for shape, first in zip(*np.unique(shapes, return_index=True), strict=True):
         try:
-            example = examples.example(first)
+            example = examples.example(int(first))
         except BadRow:  # of a Hub dataset, whose rows are parsed when training reaches them
             continue
         try:

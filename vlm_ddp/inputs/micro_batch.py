@@ -1,14 +1,9 @@
 """The tensors of one forward pass, and how examples become them."""
 
 import dataclasses
-import os
-import pickle
-import sys
-import tempfile
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from multiprocessing.reduction import DupFd
 from typing import Any
 
 import numpy as np
@@ -56,25 +51,6 @@ class MicroBatch:
 
     def pin_memory(self) -> "MicroBatch":  # `DataLoader` calls this
         return with_tensors(self, Tensor.pin_memory)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """How a loader worker hands this over: in a file without a name, which lives in memory.
-
-        Tensors would go through /dev/shm, which in a Docker container has 64 MB: less than a batch.
-        """
-        in_memory = sys.platform == "linux"
-        with (
-            open(os.memfd_create("batch"), "wb") if in_memory else tempfile.TemporaryFile() as file
-        ):
-            pickle.dump(vars(self), file, pickle.HIGHEST_PROTOCOL)
-            file.flush()
-            return receive, (DupFd(file.fileno()),)
-
-
-def receive(descriptor: Any) -> MicroBatch:
-    with open(descriptor.detach(), "rb") as file:
-        file.seek(0)
-        return MicroBatch(**pickle.load(file))
 
 
 def with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:

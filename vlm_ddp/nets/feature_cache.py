@@ -25,6 +25,7 @@ from vlm_ddp.inputs.prompts import ImageInput
 from vlm_ddp.nets.image_features import Features
 from vlm_ddp.util import storage
 from vlm_ddp.util.console import log
+from vlm_ddp.util.errors import named
 
 MAX_BYTES = 50 * 10**9
 Encode = Callable[[list[ImageInput]], list[Features]]
@@ -149,13 +150,13 @@ class FeatureCache:
         if self.room >= size:
             self.room -= size
             return True
-        if not self.full:
-            log.info(
-                "The feature cache is full, so further images are encoded each time. See "
-                "--cache-gb."
-            )
-        self.full = True
+        self.say_once("The feature cache is full (see --cache-gb)")
         return False
+
+    def say_once(self, cause: str) -> None:
+        if not self.full:
+            log.info(f"{cause}, so further images are encoded each time.")
+        self.full = True
 
     def write(self, file: Path) -> None:
         draft = file.with_name(f".{uuid.uuid4().hex}")
@@ -164,7 +165,8 @@ class FeatureCache:
             file.parent.mkdir(exist_ok=True)
             save_file(features, draft, checksum(features))
             os.replace(draft, file)
-        except (OSError, SafetensorError):  # a full disk: training goes on and computes
+        except Exception as error:  # the pool would keep it to itself
+            self.say_once(f"The feature cache can't be written ({named(error)})")
             self.room = 0
             draft.unlink(missing_ok=True)
         finally:

@@ -6,7 +6,8 @@ import traceback
 
 import torch.distributed as dist
 
-from vlm_ddp.util.errors import EXIT_FAILED, UserError, first_line, is_out_of_memory
+from vlm_ddp.parallel import workers
+from vlm_ddp.util.errors import EXIT_FAILED, UserError, first_line, is_out_of_memory, named
 
 OUT_OF_MEMORY = (
     "These flags need less memory, and a run may resume with them: a smaller --batch-size, "
@@ -21,7 +22,9 @@ NO_CONNECTION = (
 
 def explain(error: Exception, who: str) -> tuple[int, str]:
     """(exit status, a message with the cause on its first line)."""
-    if isinstance(error, UserError):
+    if "Pin memory thread exited" in str(error) and workers.last_failure:
+        error = workers.last_failure
+    if isinstance(error, UserError) and not is_from_loader(error):
         return error.status, f"error: {error}"
     return EXIT_FAILED, f"error: {who}{describe(error)}"
 
@@ -31,6 +34,8 @@ def describe(error: Exception) -> str:
     code = getattr(error, "errno", None)
     if is_out_of_memory(error):
         return f"out of memory. {OUT_OF_MEMORY}\n{reason}"
+    if is_from_loader(error):
+        return f"a loader worker failed: {workers.cause_in(text)}\n\n{text}"
     if code == errno.ENOSPC or "No space left" in text:
         return "the disk is full. Earlier checkpoints are whole: free some space and resume."
     if "gloo/transport" in text or "Gloo connect" in text or isinstance(error, dist.DistError):
@@ -39,12 +44,12 @@ def describe(error: Exception) -> str:
         advice = "The same command, with the run's --run-name, resumes."
         return f"lost contact with the other ranks. {advice}\n{reason}"
     details = "".join(traceback.format_exception(error))
-    cut_short = isinstance(error, EOFError | OSError) and code != errno.EMFILE
-    if cut_short and ("in rebuild_storage_fd" in details or "in _try_get_data" in details):
-        # A worker hands over its tensors through a socket. If it dies just then, the loader
-        # hasn't noticed yet.
-        return "a DataLoader worker died. If memory ran out, lower --num-workers."
-    return f"{type(error).__name__}: {reason}\n\n{details}"
+    return f"{named(error)}\n\n{details}"
+
+
+def is_from_loader(error: Exception) -> bool:
+    """The loader raises a worker's error again, with the first traceback as its message."""
+    return "Original Traceback" in str(error)
 
 
 def explain_kill(rank: int, number: int) -> tuple[int, str]:

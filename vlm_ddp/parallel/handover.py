@@ -12,11 +12,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing import reduction
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+from vlm_ddp.util.errors import RunFailed, named
 
 
 @dataclass
-class NamelessFile:
+class JobFile:
     """For ranks that we spawn. Given the job as an argument, they would start one by one."""
 
     descriptor: int
@@ -35,13 +37,23 @@ def read_job(duplicate: Any) -> Any:
         return pickle.loads(content)
 
 
+def nameless_file() -> BinaryIO:
+    """In memory, if this build of Python can do that. conda's can't."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("vlm-ddp"), "w+b")
+    return tempfile.TemporaryFile()
+
+
 @contextmanager
-def nameless_file(job: Any) -> Iterator[Any]:
-    with tempfile.TemporaryFile() as file:
-        pickle.dump(job, file, pickle.HIGHEST_PROTOCOL)
-        file.flush()
+def stand_in_for(job: Any) -> Iterator[Any]:
+    with nameless_file() as file:
+        try:
+            pickle.dump(job, file, pickle.HIGHEST_PROTOCOL)
+            file.flush()
+        except Exception as error:
+            raise RunFailed(f"can't send the task to the ranks: {named(error)}") from None
         del job
-        yield NamelessFile(file.fileno())
+        yield JobFile(file.fileno())
 
 
 def torchrun_folder() -> Path | None:

@@ -86,7 +86,7 @@ def once_per_machine(prepare: Callable[[Namespace], Job], args: Namespace) -> It
         if size == 1:
             yield job
             return
-        with handover.nameless_file(job) as stand_in:
+        with handover.stand_in_for(job) as stand_in:
             del job
             # Ranks inherit blocked signals, so one that comes early waits for their handler.
             resource_tracker.ensure_running()

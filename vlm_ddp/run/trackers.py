@@ -164,3 +164,5 @@ class Trackers:
             if other.thread.is_alive():
                 other.calls.put(())
                 other.thread.join(patience)
+            if other.thread.is_alive():
+                log.info(f"{other.name} didn't finish in time. metrics.jsonl has every row.")

@@ -36,6 +36,11 @@ def first_line(error: BaseException) -> str:
     return lines[0] if lines else type(error).__name__
 
 
+def named(error: BaseException) -> str:
+    """Its type and its first line, as a traceback ends."""
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     try:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-import pi_heif
+import pillow_heif
 import xxhash
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
@@ -31,7 +31,7 @@ SUFFIXES = {
 PHOTOS = ("MPO", "HEIF")  # their further frames are depth maps or a burst, not pages
 DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError)
 
-pi_heif.register_heif_opener()
+pillow_heif.register_heif_opener()
 
 
 @dataclass(frozen=True, slots=True)
