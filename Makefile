@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-LOWEST := sed 's/>=/==/; s/,.*//'
+VERSION := $(shell cat .python-version)
+# Exits with 1 in an older Python.
+IS_NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < tuple(map(int, "$(VERSION)".split("."))))'
 
-.PHONY: demo test lint test-wheel test-lowest test-slow test-cuda
+.PHONY: demo test lint test-wheel test-slow test-cuda rehearse always
 
 demo: .venv/installed
 	$(BIN)/python train_ddp.py --dataset demo --model HuggingFaceTB/SmolVLM-256M-Instruct --use-lora \
@@ -17,14 +19,8 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-test-wheel: .venv/installed-dev .venv-lowest/installed
+test-wheel: .venv/installed-dev
 	$(BIN)/pytest -q -m wheel
-
-test-lowest: .venv-lowest/installed
-	.venv-lowest/bin/pip install -q $$(grep -E '^(qlora|video|tensorboard) =' pyproject.toml | cut -d'"' -f2 | $(LOWEST)) \
-		$$($(LOWEST) requirements.txt) pytest pytest-xdist psutil hypothesis scipy
-	.venv-lowest/bin/pip install -q --no-deps trl
-	.venv-lowest/bin/pytest -q -n 2
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -q -s -m slow
@@ -32,16 +28,30 @@ test-slow: .venv/installed-dev
 test-cuda: .venv/installed-dev
 	VLM_DDP_TEST_CUDA=1 $(BIN)/pytest -q -rs tests/test_cuda.py
 
-.venv/installed: requirements.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+# See "Versions" in docs/extending.md.
+GPU_PYTHON ?= python3.12
+rehearse: .venv-gpu/installed
+	.venv-gpu/bin/python -m benchmarks.gpu --tiny --work benchmarks/.work/rehearsal
+
+.venv-gpu/installed: requirements.txt
+	$(GPU_PYTHON) -m venv --clear .venv-gpu
+	.venv-gpu/bin/pip install -q torch==2.11.0 torchvision==0.26.0 numpy==2.5.2 \
+		$$(grep -vE '^(#|torch|numpy)' requirements.txt) \
+		pytest pytest-timeout pytest-xdist psutil hypothesis scipy trl
+	touch $@
+
+# A .venv that is missing, or that an older Python made, is made anew.
+ifneq ($(shell $(BIN)/python $(IS_NEW_ENOUGH) 2>/dev/null && echo usable),usable)
+.venv/pyvenv.cfg: always
+	$(if $(shell $(PYTHON) $(IS_NEW_ENOUGH) 2>/dev/null && echo usable),,\
+		$(error $(PYTHON) is not Python $(VERSION) or later. Install that, and run: make PYTHON=python$(VERSION)))
+	$(PYTHON) -m venv --clear .venv
+endif
+
+.venv/installed: .venv/pyvenv.cfg requirements.txt
 	$(BIN)/pip install -q -r requirements.txt
 	touch $@
 
 .venv/installed-dev: .venv/installed pyproject.toml
 	$(BIN)/pip install -q -e '.[dev]'
-	touch $@
-
-.venv-lowest/installed: requirements.txt
-	test -x .venv-lowest/bin/python || $(PYTHON) -m venv .venv-lowest
-	.venv-lowest/bin/pip install -q $$($(LOWEST) requirements.txt) evaluate
 	touch $@

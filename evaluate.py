@@ -7,13 +7,17 @@
 `train_ddp.py` validates with the same `score`.
 """
 
+from __future__ import annotations
+
 import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import NamedTuple
+
+from vlm_ddp.util.lazy import __lazy_modules__  # so that --help needn't wait for torch
 
 import torch
 import torch.distributed as dist
@@ -32,9 +36,9 @@ from vlm_ddp.nets import ModelFiles, model_files, verify
 from vlm_ddp.parallel import Ranks, launch, sharding, stopping
 from vlm_ddp.scoring import Line, Scores, interrupting, results
 from vlm_ddp.util import console
+from vlm_ddp.util.errors import one_line_errors
 
 
-@torch.no_grad()
 def score(
     task: Task, model: VLM, collator: data.Collator, ranks: Ranks, show_bar: bool = False
 ) -> Scores | None:
@@ -73,7 +77,7 @@ def score(
                     stopping.request(batch.error)
                 counts.update(batch.stats)
                 counts["loss terms"] += batch.count
-                with ranks.autocast():
+                with torch.no_grad(), ranks.autocast():
                     model(batch.to(ranks.device), work)
             if ranks.any(stopping.requested.is_set()):
                 return None
@@ -106,8 +110,7 @@ def held_out_metrics(task: Task, examples: Examples, predictions: list[Line]) ->
     return {f"held_out_{name}": value for name, value in task.metrics(unseen).items()}
 
 
-@dataclass
-class Evaluation:
+class Evaluation(NamedTuple):
     """What `prepare` makes, and every rank is handed."""
 
     task: Task
@@ -117,8 +120,9 @@ class Evaluation:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    with launch.command():
+    with one_line_errors():
         args = flags.parse_evaluate(argv, __doc__)
+        console.setup(speaks=launch.is_first())
         world_size = launch.world_size(args.nproc)
         with launch.once_per_machine(prepare, args) as job:
             if world_size == 1 or launch.under_torchrun():

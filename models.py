@@ -8,7 +8,6 @@ The layers are those of `transformers`. What is ours is how a micro-batch goes t
 
 from argparse import Namespace
 from collections.abc import Callable
-from typing import TypeVar
 
 import peft
 import torch
@@ -23,13 +22,12 @@ from vlm_ddp.nets import Backbone, ModelFiles, adapters, loading, model_files, t
 from vlm_ddp.util.console import log
 
 LOGITS_AT_ONCE = 2**25  # 128 MB in float32
-Result = TypeVar("Result")
 
 
 class VLM(Backbone):
     """The module that DDP wraps. `self.net` is the `transformers` model."""
 
-    def forward(self, batch: MicroBatch, work: Callable[["VLM", MicroBatch], Result]) -> Result:
+    def forward[T](self, batch: MicroBatch, work: Callable[["VLM", MicroBatch], T]) -> T:
         """DDP and FSDP only see what runs inside `forward`, so a task hands in its loss."""
         return work(self, batch)
 

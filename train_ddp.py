@@ -10,16 +10,19 @@ The same command with the same --run-name resumes.
 # This file reads in the order that it runs. `main` prepares a job and starts one process, a rank,
 # for each GPU. Each runs `train`. docs/walkthrough.md follows one step through it.
 
+from __future__ import annotations
+
 import math
 import os
 import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from vlm_ddp.util.lazy import __lazy_modules__  # so that --help needn't wait for torch
 
 import numpy as np
 import torch
@@ -39,10 +42,11 @@ from vlm_ddp.inputs import MicroBatch
 from vlm_ddp.nets import ModelFiles, compiling
 from vlm_ddp.parallel import Ranks, launch, layers, rank_order, sharding, stopping
 from vlm_ddp.run import MetricsLogger, Run, closing, non_finite, optimizers
+from vlm_ddp.util import console
+from vlm_ddp.util.errors import one_line_errors
 
 
-@dataclass
-class Job:
+class Job(NamedTuple):
     """What `prepare` makes, and every rank is handed."""
 
     args: Namespace
@@ -54,9 +58,10 @@ class Job:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    with launch.command():
+    with one_line_errors():
         task_class = tasks.find(flags.task_named(argv))  # a task may add flags
         args = flags.parse_train(argv, __doc__, task_class)
+        console.setup(speaks=launch.is_first())
         if args.preview:
             task = task_class(args)
             _, train_set, val_sets = tasks.load_data(task, Run(args))

@@ -17,8 +17,8 @@ import transformers as hf
 from PIL import Image, ImageOps
 
 Job = SimpleNamespace
-Rows = list[dict[str, Any]]
-Images = list[list[Image.Image]]  # for each row
+type Rows = list[dict[str, Any]]
+type Images = list[list[Image.Image]]  # for each row
 PADDED = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
 
 

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vlm_ddp.util.lazy import __lazy_modules__  # so that --help needn't wait for torch
+
 from torch import Tensor
 
 import data
@@ -33,6 +35,7 @@ from vlm_ddp.scoring import (
     sheet,
     totals,
 )
+from vlm_ddp.util import lazy
 from vlm_ddp.util.errors import UserError
 
 
@@ -45,7 +48,6 @@ class Task:
     remembered: tuple[str, ...] = ()  # its own flags that a checkpoint keeps and a resume must too
     try_out: tuple[str, ...] = ("--image", "PAGE.png", "--question", "What is the total?")
 
-    collator_class = data.Collator
     has_prompts = True  # False if the examples are token ids already
     needs_answers = True  # False if it can train on questions alone
     full_lr = flags.FULL_LR  # the default of --lr
@@ -165,6 +167,10 @@ class Task:
 
     # The rest is the same for every task.
 
+    @property
+    def collator_class(self) -> type[data.Collator]:
+        return data.Collator
+
     def settings(self) -> dict[str, Any]:
         """What a checkpoint keeps."""
         task_flags = {name: getattr(self.args, name) for name in self.remembered}
@@ -224,6 +230,7 @@ def find(name: str | None) -> type[Task]:
     known = sorted(file.stem for file in Path(__file__).parent.glob("[!_]*.py"))
     if name not in known:
         raise UserError(f"there is no task {name!r}; tasks/ has {', '.join(known)}")
+    lazy.import_all()  # a task needs torch even for its --help
     return importlib.import_module(f"tasks.{name}").Task
 
 

@@ -10,10 +10,9 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
-from multiprocessing import connection, forkserver
+from multiprocessing import connection
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 # Processes that the tests start share this one's settings. Libraries read them when imported.
 if "VLM_DDP_TEST_OWNER" not in os.environ:
@@ -43,7 +42,9 @@ from vlm_ddp.inputs.packing import common_length
 from vlm_ddp.nets import downloads, random_models, speed, verify
 from vlm_ddp.parallel import launch
 from vlm_ddp.run import Run
-from vlm_ddp.util import checkpoint_format
+from vlm_ddp.util import checkpoint_format, lazy
+
+lazy.import_all()  # so that the forked ranks have them
 
 ROOT = Path(__file__).resolve().parents[1]
 FAMILIES = ["florence2", "smolvlm", "llava", "qwen2_vl"]
@@ -161,10 +162,6 @@ def start(words, ranks, main=train_ddp.main, log=None):
 
     Call this inside `launch.meeting_point`.
     """
-    # In Python 3.11 the server ignores our sys.path and skips what it can't import, so that
-    # every rank of every test would import it again.
-    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
-        forkserver.ensure_running()
     processes = []
     for rank in range(ranks):
         environment = dict(os.environ, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))

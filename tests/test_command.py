@@ -77,3 +77,23 @@ def test_a_long_run_fits_on_a_screen_and_its_log_has_the_rest(tiny, docs, tmp_pa
     assert all(re.match(ours, line) for line in lines), output
     assert len([line for line in lines if "%|" not in line]) <= 22, output
     assert (tmp_path / "run/train.log").read_text().count(", docs: loss") == 33
+
+
+@pytest.mark.parametrize("script_name", ["train_ddp.py", "evaluate.py"])
+@pytest.mark.parametrize(("word", "status"), [("--help", 0), ("--epohcs", 2)])
+def test_the_scripts_too_answer_before_they_import_torch(script_name, word, status):
+    command = [sys.executable, "-X", "importtime", script_name, word]
+    done = subprocess.run(command, cwd=ROOT, text=True, capture_output=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == status
+    assert "argparse" in imported and not imported & {"torch", "numpy", "transformers"}
+
+
+def test_once_the_flags_are_read_an_edit_to_a_file_no_longer_reaches_the_run():
+    program = """
+import sys, train_ddp
+assert "vlm_ddp.run.closing" not in sys.modules
+train_ddp.console.setup()
+assert "vlm_ddp.run.closing" in sys.modules
+"""
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0

@@ -15,7 +15,7 @@ from support import ROOT, argv, assert_same_weights, finish, metrics, start, tra
 from vlm_ddp.parallel import launch
 from vlm_ddp.util import checkpoint_format
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 KILLS = 25  # in each of four set-ups
 
 

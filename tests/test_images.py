@@ -20,7 +20,7 @@ from vlm_ddp.dataset.media.images import Picture
 from vlm_ddp.dataset.media.video import Clip
 from vlm_ddp.util.errors import BadRow
 
-# 64 x 32, red beside blue, noted as turned by a quarter. pi-heif has no encoder to make it with.
+# 64 x 32, red beside blue, noted as turned by a quarter.
 HEIC = (
     "eNpdUT1LA0EQnc2ReILGbzQiMYGIIZUBC8tgYmGRwn/gubkjg3fJcjlCtNAEJGBnZW2jnQhWahPt/AXWIsFCBD+qCOo5"
     "ezlFMtzezLx5O7v7BgBmDGdLFHXkQGahkZaxhZoBwG4t3dGga/FiwbT9GARyB3psEc2y1ySXgQAwGbHnriebI4wsMPKH"

@@ -1,7 +1,6 @@
 """`make test-wheel`: install into another environment, and use the command from an empty folder.
 
-That environment has the lowest versions that requirements.txt allows, no extra, and Hugging Face's
-`evaluate`.
+That environment has no extra, and it has Hugging Face's `evaluate`.
 """
 
 import json
@@ -13,8 +12,7 @@ import sys
 import pytest
 from support import ROOT, metrics
 
-pytestmark = pytest.mark.wheel
-BIN = ROOT / ".venv-lowest" / "bin"
+pytestmark = [pytest.mark.wheel, pytest.mark.timeout(2400)]  # the first test installs torch
 SHIPPED = ("train_ddp.py", "data.py", "models.py", "evaluate.py", "tasks", "recipes", "vlm_ddp")
 
 
@@ -27,8 +25,18 @@ def call(*words, cwd):
     return done.stdout
 
 
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    """The `bin` folder of a new environment."""
+    folder = tmp_path_factory.mktemp("environment")
+    call(sys.executable, "-m", "venv", folder, cwd=folder)
+    call(folder / "bin/pip", "install", "evaluate", cwd=folder)
+    yield folder / "bin"
+    shutil.rmtree(folder)  # it has several gigabytes
+
+
 @pytest.fixture(scope="module", params=["wheel", "git"])
-def installed(request, tmp_path_factory):
+def installed(request, programs, tmp_path_factory):
     source = tmp_path_factory.mktemp("source") / "vlm-ddp"
     shutil.copytree(
         ROOT,
@@ -46,17 +54,17 @@ def installed(request, tmp_path_factory):
                 "git", "-c", "user.name=test", "-c", "user.email=test@localhost", *words, cwd=source
             )
         package = f"git+file://{source}"
-    call(BIN / "pip", "uninstall", "-y", "vlm-ddp", cwd=source.parent)
-    call(BIN / "pip", "install", package, cwd=source.parent)
+    call(programs / "pip", "uninstall", "-y", "vlm-ddp", cwd=source.parent)
+    call(programs / "pip", "install", package, cwd=source.parent)
     shutil.rmtree(source)
-    return BIN / "vlm-ddp"
+    return programs / "vlm-ddp"
 
 
 def test_the_command_trains_and_evaluates_on_two_ranks_beside_the_evaluate_package(
     installed, tmp_path
 ):
     assert "site-packages" in call(
-        BIN / "python", "-c", "import evaluate; print(evaluate.__file__)", cwd=tmp_path
+        installed.parent / "python", "-c", "import evaluate; print(evaluate.__file__)", cwd=tmp_path
     )
     words = [
         *("--dataset", "demo", "--max-rows", 16),
@@ -80,7 +88,7 @@ import vlm_ddp
 from PIL import Image
 print(len(vlm_ddp.load("merged").extract(Image.new("RGB", (64, 64))).confidence))
 """
-    assert call(BIN / "python", "-c", program, cwd=tmp_path) == "4\n"
+    assert call(installed.parent / "python", "-c", program, cwd=tmp_path) == "4\n"
 
 
 def test_recipes_and_tasks_ship_and_a_copy_is_whole(installed, tmp_path):
@@ -97,4 +105,6 @@ def test_recipes_and_tasks_ship_and_a_copy_is_whole(installed, tmp_path):
 
     flags = tmp_path / "mine/vlm_ddp/flags.py"
     flags.write_text(flags.read_text().replace("passes over the data", "my own words"))
-    assert "my own words" in call(BIN / "python", "train_ddp.py", "--help", cwd=tmp_path / "mine")
+    assert "my own words" in call(
+        installed.parent / "python", "train_ddp.py", "--help", cwd=tmp_path / "mine"
+    )

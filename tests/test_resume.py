@@ -26,6 +26,7 @@ from support import (
 
 import data
 import evaluate
+from vlm_ddp import export
 from vlm_ddp.util import checkpoint_format, storage
 
 EVERY_STEP = ("--save-steps", 1, "--keep-checkpoints", 9, "--global-batch-size", 4)
@@ -358,9 +359,7 @@ def test_a_later_format_is_refused(tiny, docs, finished, tmp_path, capsys):
     assert "has format 3" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("mode", ["full", "lora"])
-@pytest.mark.parametrize("fixture", ["format_1", "format_2"])
-def test_a_stored_checkpoint_opens_and_resumes(tmp_path, monkeypatch, fixture, mode):
+def enter_stored_run(fixture, tmp_path, monkeypatch):
     """These files stand for what users have stored. They are never made again."""
     for name in ("format_1", fixture):  # format 2 has the same base model and data
         shutil.copytree(
@@ -370,26 +369,31 @@ def test_a_stored_checkpoint_opens_and_resumes(tmp_path, monkeypatch, fixture, m
             ignore=shutil.ignore_patterns(*(("full", "lora") if name != fixture else ())),
         )
     monkeypatch.chdir(tmp_path / "copy")
-    run(
-        [
-            "--model",
-            mode,
-            "--dataset",
-            "data",
-            "--precision",
-            "fp32",
-            "--loss",
-            "--max-new-tokens",
-            "2",
-        ],
-        main=evaluate.main,
-    )
-    stored = read_rows(f"{mode}/metrics.jsonl")[-1]["data_val_loss"]
-    assert json.loads(Path("evaluation/metrics.json").read_text())["loss"] == pytest.approx(
-        stored, abs=1e-4
-    )
+
+
+def assert_scores_as_stored(model, stored_run):
+    words = ["--model", model, "--dataset", "data", "--precision", "fp32"]
+    run([*words, "--loss", "--max-new-tokens", "2"], main=evaluate.main)
+    stored = read_rows(f"{stored_run}/metrics.jsonl")[-1]["data_val_loss"]
+    loss = json.loads(Path("evaluation/metrics.json").read_text())["loss"]
+    assert loss == pytest.approx(stored, abs=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["full", "lora"])
+@pytest.mark.parametrize("fixture", ["format_1", "format_2"])
+def test_a_stored_checkpoint_opens_and_resumes(tmp_path, monkeypatch, fixture, mode):
+    enter_stored_run(fixture, tmp_path, monkeypatch)
+    assert_scores_as_stored(mode, mode)
     run(["--config", f"{mode}/config.yaml", "--max-steps", "4"])
     expected = json.loads(Path("expected.json").read_text())[mode]
     assert read_rows(f"{mode}/metrics.jsonl")[-1]["data_val_loss"] == pytest.approx(
         expected, abs=1e-4
     )
+
+
+@pytest.mark.parametrize("mode", ["full", "lora"])
+@pytest.mark.parametrize("fixture", ["format_1", "format_2"])
+def test_a_stored_checkpoint_exports_with_its_loss(tmp_path, monkeypatch, fixture, mode):
+    enter_stored_run(fixture, tmp_path, monkeypatch)
+    run([mode, "--output", "merged"], main=export.main)
+    assert_scores_as_stored("merged", mode)

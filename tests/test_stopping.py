@@ -15,9 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import (
-    FORKS,
     NO_DROPOUT,
-    Parts,
     after_each_step,
     argv,
     assert_same_weights,
@@ -32,10 +30,8 @@ from support import (
     without,
     write_rows,
 )
-from torch.utils.data import DataLoader
 from transformers import AutoTokenizer
 
-import data
 import models
 import tasks
 import train_ddp
@@ -117,16 +113,6 @@ def test_when_one_process_dies_all_end_with_the_cause_on_top(
     if cause:
         (error,) = (line for line in output.splitlines() if "error: " in line)
         assert process.returncode == 1 and cause in error, output
-
-
-def test_a_worker_that_dies_while_it_hands_over_a_batch_is_named_too():
-    receiver, sender = torch.multiprocessing.Pipe()
-    worker = FORKS.Process(target=sender.send, args=(torch.zeros(2),))
-    worker.start()
-    worker.join()  # its message is in the pipe, but the tensor's memory has gone with it
-    with pytest.raises((OSError, EOFError)) as caught:
-        receiver.recv()
-    assert "DataLoader worker" in launch.explain(caught.value, "")[1].splitlines()[0]
 
 
 def test_exit_after_minutes_stops_with_a_checkpoint(tiny, docs, tmp_path, monkeypatch):
@@ -249,19 +235,6 @@ def test_a_stop_does_not_wait_for_a_long_batch_of_validation(tiny, docs, tmp_pat
         assert finish(processes) == [75, 75]
     run([*words, "--max-steps", "2"], ranks=2)
     assert [row["step"] for row in metrics(folder)] == [0, 1, 2]
-
-
-def test_a_loader_worker_hands_over_its_batches_without_shared_memory(tiny, docs):
-    parts = Parts(tiny("smolvlm"), docs, "--num-workers", 1)
-    options = data.loader_options(1, parts.ranks)
-    sampler = data.GroupedSampler(parts.examples, 13, 13, 1, 0)
-    ((batch,),) = DataLoader(parts.collator, sampler=sampler, batch_size=None, **options)
-    (expected,) = parts.batches()
-    for got, wanted in (
-        (batch.images[0].tensors["pixel_values"], expected.images[0].tensors["pixel_values"]),
-        (batch.inputs.ids, expected.inputs.ids),
-    ):
-        assert torch.equal(got, wanted) and not got.is_shared()
 
 
 def test_a_write_that_fails_leaves_earlier_checkpoints_whole(

@@ -9,8 +9,6 @@
 Each takes --help.
 """
 
-import ast
-import gc
 import os
 import runpy
 import sys
@@ -23,10 +21,10 @@ from vlm_ddp.util.errors import UserError, one_line_errors
 from vlm_ddp.util.scripts_folder import PACKAGE, SCRIPTS
 
 COMMANDS = {
-    "train": (SCRIPTS / "train_ddp.py", flags.train_parser),
-    "evaluate": (SCRIPTS / "evaluate.py", flags.evaluate_parser),
-    "export": (PACKAGE / "export.py", flags.export_parser),
-    "tokenize": (PACKAGE / "tokenize_clips.py", flags.tokenize_parser),
+    "train": SCRIPTS / "train_ddp.py",
+    "evaluate": SCRIPTS / "evaluate.py",
+    "export": PACKAGE / "export.py",
+    "tokenize": PACKAGE / "tokenize_clips.py",
 }
 
 
@@ -47,28 +45,19 @@ def main() -> None:
 
 def run(name: str, arguments: list[str]) -> None:
     """Run a script by its path: as modules, `data` and `evaluate` clash with other packages."""
-    script, make_parser = COMMANDS[name]
+    script = COMMANDS[name]
     os.environ[scripts_folder.LAUNCHED] = "1"
-    # Parse once here, so that --help and typing errors needn't wait for torch to load.
-    # A task adds flags of its own, so with one only the script can parse them.
-    has_task = name == "train" and flags.task_named(arguments)
-    if not has_task:
-        description = ast.get_docstring(ast.parse(script.read_text(encoding="utf-8"))) or ""
-        parser = make_parser(description.replace(scripts_folder.BY_HAND[name], f"vlm-ddp {name}"))
-        parser.prog = f"vlm-ddp {name}"
-        parser.parse(arguments)
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(SCRIPTS))
-    gc.set_threshold(100_000)  # or a fifth of the time of the imports goes into looking for garbage
     runpy.run_path(str(script), run_name="__main__")
 
 
 def copy(arguments: list[str]) -> None:
     parser = flags.Parser(
+        "vlm-ddp copy",
         "Write out the four scripts, the tasks, the recipes, and vlm_ddp/ with the flags.",
         config=False,
     )
-    parser.prog = "vlm-ddp copy"
     parser.add_argument(
         "folder", type=Path, help="is made if it is missing; no file in it is overwritten"
     )

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from vlm_ddp.util.lazy import __lazy_modules__  # so that --help needn't wait for torch
+
 import torch
 from safetensors import SafetensorError
 

@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from vlm_ddp.util import scripts_folder
 from vlm_ddp.util.errors import UserError
 from vlm_ddp.util.parsing import Parser, bounded, read_config
 
@@ -40,6 +41,13 @@ TEMPLATE = bounded(
     str, lambda text: text.count("{question}") == 1, "a text with {question} in it once"
 )
 NAME = bounded(str, lambda text: bool(re.fullmatch(r"[^./\\][^/\\]*", text)), "a plain folder name")
+
+
+def parser_for(name: str, description: str | None, config: bool = True) -> Parser:
+    """Its help shows the command as this user types it: `vlm-ddp train`, or the script."""
+    command = scripts_folder.command(name)
+    description = (description or "").replace(scripts_folder.BY_HAND[name], command)
+    return Parser(command, description, config)
 
 
 def add_shared(parser: Parser) -> None:
@@ -258,7 +266,7 @@ def add_shared(parser: Parser) -> None:
 
 
 def train_parser(description: str | None = None) -> Parser:
-    parser = Parser(description)
+    parser = parser_for("train", description)
     add_shared(parser)
 
     add = parser.group("what trains")
@@ -550,7 +558,7 @@ def check_image_sizes(args: Namespace) -> None:
 
 
 def evaluate_parser(description: str | None = None) -> Parser:
-    parser = Parser(description)
+    parser = parser_for("evaluate", description)
     add_shared(parser)
     add = parser.group("what to answer")
     add("--split", help="of --dataset (default: validation, or all of a file)")
@@ -604,7 +612,7 @@ def parse_evaluate(argv: Sequence[str] | None = None, description: str | None = 
 
 
 def export_parser(description: str | None = None) -> Parser:
-    parser = Parser(description, config=False)
+    parser = parser_for("export", description, config=False)
     add = parser.add_argument
     add("checkpoint", help="a checkpoint, a run's folder, or an adapter on the Hub")
     add("--output", required=True, metavar="DIR", help="a new folder")
@@ -631,7 +639,7 @@ def add_layout(add: Callable[..., Any]) -> None:
 
 
 def tokenize_parser(description: str | None = None) -> Parser:
-    parser = Parser(description, config=False)
+    parser = parser_for("tokenize", description, config=False)
     add = parser.add_argument
     add(
         "files",

@@ -25,7 +25,7 @@ from vlm_ddp.util import remote_code
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import BadRow, UserError
 
-Input = str | os.PathLike[str] | bytes | Image.Image  # a file or a folder, or a file's content
+type Input = str | os.PathLike[str] | bytes | Image.Image  # a file or a folder, or a file's content
 PRECISIONS = ("auto", "bf16", "fp16", "fp32")
 # As in `evaluate.py`, a batch also ends at this many questions or tokens.
 MOST_QUESTIONS = 128

@@ -10,6 +10,8 @@ rows can be mixed.
 from collections.abc import Sequence
 from pathlib import Path
 
+from vlm_ddp.util.lazy import __lazy_modules__  # so that --help needn't wait for torch
+
 from vlm_ddp import flags
 from vlm_ddp.parallel import launch
 from vlm_ddp.tasklib.tokenizing import tokenize

@@ -11,7 +11,7 @@ import transformers as hf
 
 from benchmarks.tiny_types.special_cases import CONFIG, MROPE_SECTIONS
 
-Settings = dict[str, Any]
+type Settings = dict[str, Any]
 
 WIDTH = 64
 HEADS = 4

@@ -4,7 +4,7 @@ from typing import Any
 
 from benchmarks.tiny_types.families import Token
 
-Table = dict[str, dict[str, Any]]
+type Table = dict[str, dict[str, Any]]
 
 IMPOSSIBLE = {
     "evolla": "it reads proteins, not images",

@@ -71,7 +71,7 @@ class Splits:
         return self.get(self.available[0], hold_out=False)
 
 
-Opener = Callable[[str, Options], Splits]
+type Opener = Callable[[str, Options], Splits]
 
 
 def open_unnamed(dataset: str, options: Options, known: list[str]) -> Splits:

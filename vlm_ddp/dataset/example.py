@@ -7,7 +7,7 @@ from vlm_ddp.dataset.media.images import Picture
 from vlm_ddp.dataset.media.video import Clip
 
 IMAGE = "\ufffc"  # marks the place of an image in a question
-Media = Picture | Clip
+type Media = Picture | Clip
 
 
 @dataclass(slots=True)

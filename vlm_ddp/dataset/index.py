@@ -17,7 +17,7 @@ __all__ = ["ENTRY", "UNREADABLE", "Examples", "Source", "checksum"]
 FINGERPRINTED = np.dtype(ENTRY.descr[:8])  # checkpoints store a checksum of exactly these
 # Of one image: its group, its content, that of its whole file, and its place in the dataset.
 CHECKSUMS = np.dtype([("group", "u4"), ("image", "u8"), ("document", "u8"), ("place", "u8")])
-Item = tuple[str, str, Image.Image | list[Image.Image] | None]
+type Item = tuple[str, str, Image.Image | list[Image.Image] | None]
 
 
 class Examples(Dataset):

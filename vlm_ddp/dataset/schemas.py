@@ -6,7 +6,7 @@ from typing import Any
 
 from vlm_ddp.dataset.readers.json_rows import Number
 
-Schema = dict[str, Any]  # its "type" is always a list
+type Schema = dict[str, Any]  # its "type" is always a list
 
 
 def of(value: Any) -> Schema:

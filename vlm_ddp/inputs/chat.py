@@ -23,7 +23,7 @@ IMAGE_TOKENS = re.compile(
 )
 
 
-Parts = list[str | int]  # the template's text, where an int stands for a text of the user's
+type Parts = list[str | int]  # the template's text, where an int stands for a text of the user's
 
 
 class Turn(NamedTuple):

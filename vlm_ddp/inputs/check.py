@@ -20,7 +20,7 @@ from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import BadRow, UserError
 
 LISTED = 20
-Faults = dict[int, str]  # the cause, by the example's index
+type Faults = dict[int, str]  # the cause, by the example's index
 
 
 def check(

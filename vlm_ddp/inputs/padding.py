@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from vlm_ddp.inputs.packing import bucket
 from vlm_ddp.inputs.prompts import ImageInput, PromptEncoder, Tokens
 
-Side = Literal["left", "right"]  # where the padding goes
+type Side = Literal["left", "right"]  # where the padding goes
 
 
 @dataclass

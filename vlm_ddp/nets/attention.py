@@ -27,8 +27,10 @@ from vlm_ddp.util.errors import UserError
 # cuDNN's attention makes a plan for each new shape, and ours change with every batch and token.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # (query, key, value, mask, dropout, scale, causal), with tensors of [batch, heads, tokens, width]
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, float, bool], Tensor]
-Rule = Callable[[Tensor, Tensor], Tensor]  # whether the token at one place may see that at another
+type Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, float, bool], Tensor]
+type Rule = Callable[
+    [Tensor, Tensor], Tensor
+]  # whether the token at one place may see that at another
 
 
 class Block(NamedTuple):
@@ -40,7 +42,7 @@ class Blocks(NamedTuple):
     blocks: list[Block]
 
 
-Plan = Runs | Blocks
+type Plan = Runs | Blocks
 
 
 class Row(Protocol):

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import batched
 from typing import Any, Self
 
 import peft
@@ -114,8 +115,7 @@ class Backbone(nn.Module):
 
         features: dict[int, Features] = {}
         for group in groups.values():
-            for start in range(0, len(group), TOWER_BATCH):
-                numbers = group[start : start + TOWER_BATCH]
+            for numbers in batched(group, TOWER_BATCH):
                 joined = encode([images[number] for number in numbers])
                 parts = image_features.split(joined, len(numbers)) if numbers[1:] else [joined]
                 features |= dict(zip(numbers, parts, strict=True))

@@ -28,7 +28,7 @@ from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import named
 
 MAX_BYTES = 50 * 10**9
-Encode = Callable[[list[ImageInput]], list[Features]]
+type Encode = Callable[[list[ImageInput]], list[Features]]
 
 
 def digest(tensors: Iterable[Tensor], context: object = None) -> str:

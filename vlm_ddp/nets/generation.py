@@ -17,9 +17,9 @@ from vlm_ddp.nets import attention, model_files, prefix
 from vlm_ddp.nets.backbone import Backbone
 
 READ_EVERY = 8  # tokens. Reading them from a GPU waits for it
-Seed = tuple[int, ...]
+type Seed = tuple[int, ...]
 # (an answer's number in the batch, its ids so far) -> [vocabulary], true for what may come next
-Allowed = Callable[[int, list[int]], Tensor | None]
+type Allowed = Callable[[int, list[int]], Tensor | None]
 
 
 @dataclass

@@ -14,7 +14,7 @@ from vlm_ddp.inputs import ImageInput
 
 # The fields of the model's output, flat: "pooler_output", or "deepstack_features.2.0" for a tensor
 # in nested lists. That is how the cache stores them.
-Features = dict[str, Tensor]
+type Features = dict[str, Tensor]
 UNNEEDED = {"last_hidden_state", "hidden_states", "attentions"}
 UNNEEDED |= {"quantized_last_hidden_state", "image_tokens", "embedding_loss"}  # of a VQ tower
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -16,8 +16,6 @@ from vlm_ddp.nets import adapters, families, model_files
 from vlm_ddp.nets.backbone import Backbone
 from vlm_ddp.nets.model_files import ModelFiles
 from vlm_ddp.util.errors import UserError
-
-Model = TypeVar("Model", bound=Backbone)
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ def has_idle_last_token(processor: Any, rows: int) -> bool:
     )
 
 
-def load_model(
+def load_model[Model: Backbone](
     files: ModelFiles,
     dtype: torch.dtype,
     device: torch.device,

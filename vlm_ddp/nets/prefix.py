@@ -19,7 +19,7 @@ from vlm_ddp.nets.attention import Block, Rule
 from vlm_ddp.nets.recurrent import Forward, State
 
 # Yields the last hidden state of each open answer. Is sent (the rows that stay, their new tokens).
-Decoding = Generator[Tensor, tuple[Tensor, Tensor], None]
+type Decoding = Generator[Tensor, tuple[Tensor, Tensor], None]
 
 
 @dataclass(eq=False)

@@ -23,7 +23,7 @@ MIXERS = ("linear_attn", "conv")  # their names within a layer
 TRUNK_STEP = 16  # tokens. Trunks end at a multiple of it, so that more of them are equally long
 REST_STEP = 64  # rests whose lengths differ by less are padded to one length
 LONG_CHUNK = 256  # tokens
-Forward = Callable[..., Tensor]
+type Forward = Callable[..., Tensor]
 
 
 @dataclass

@@ -27,7 +27,7 @@ from vlm_ddp.util.errors import UserError, first_line, is_out_of_memory
 # The largest error of the gradient, relative to its norm. Rounding alone stays well below it.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.15, torch.bfloat16: 0.15}
 WITH_TF32 = 0.03
-Loss = Callable[[Any, MicroBatch], Tensor]
+type Loss = Callable[[Any, MicroBatch], Tensor]
 
 
 @dataclass

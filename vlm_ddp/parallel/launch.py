@@ -1,7 +1,6 @@
 """Starting and ending ranks: the meeting point, the prepared job, and the watch over them."""
 
 import functools
-import gc
 import json
 import os
 import signal
@@ -13,7 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing import connection, resource_tracker
 from multiprocessing.process import BaseProcess
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
+
+from vlm_ddp.util.lazy import __lazy_modules__  # so that --help needn't wait for torch
 
 import torch.distributed as dist
 from torch.multiprocessing import ProcessContext
@@ -21,10 +22,9 @@ from torch.multiprocessing import ProcessContext
 from vlm_ddp.parallel import handover, machine, stopping
 from vlm_ddp.parallel.failures import explain, explain_kill
 from vlm_ddp.util import console
-from vlm_ddp.util.errors import EXIT_FAILED, EXIT_STOPPED, UserError, one_line_errors
+from vlm_ddp.util.errors import EXIT_FAILED, EXIT_STOPPED, UserError
 
 FIRST_FAILURE = "vlm-ddp/first failure"  # a key in the store of the ranks that we spawn
-Job = TypeVar("Job")
 
 
 def under_torchrun() -> bool:
@@ -62,20 +62,11 @@ def global_rank(local_rank: int) -> int:
 
 
 @contextmanager
-def command() -> Iterator[None]:
-    """Only our own lines are printed, and a mistake of the user's is one of them."""
-    with one_line_errors():
-        console.setup(speaks=is_first())
-        yield
-
-
-@contextmanager
-def once_per_machine(prepare: Callable[[Namespace], Job], args: Namespace) -> Iterator[Job]:
+def once_per_machine[Job](prepare: Callable[[Namespace], Job], args: Namespace) -> Iterator[Job]:
     """Yields what `prepare` makes, and sets MASTER_ADDR and MASTER_PORT, where the ranks meet.
 
     For ranks that have yet to be spawned it yields a stand-in, which becomes the job in each.
     """
-    gc.freeze()  # the libraries' millions of objects stay, so collections needn't visit them
     size = world_size(args.nproc)
     machine.check_slurm_cores(ranks_here(size))
     if under_torchrun():
@@ -143,7 +134,7 @@ def join_meeting_point() -> dist.Store:
     return dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
 
 
-def rank_process(work: Callable[[int, int, Job], int]) -> Callable[[int, int, Job], int]:
+def rank_process[Job](work: Callable[[int, int, Job], int]) -> Callable[[int, int, Job], int]:
     """For a function of (local rank, world size, job) that returns an exit status.
 
     While it runs, a signal only asks for a stop, and an error is explained in one message. Among
@@ -156,7 +147,6 @@ def rank_process(work: Callable[[int, int, Job], int]) -> Callable[[int, int, Jo
         spawned = not alone and not under_torchrun()
         if spawned:
             stopping.follow_parent()
-            gc.freeze()
         console.setup(speaks=rank == 0)
         if ranks_here(world_size) < world_size:
             machine.choose_gloo_interface(os.environ.get("MASTER_ADDR", ""))

@@ -1,14 +1,10 @@
 """Where a process stands among the ranks, and the small collectives that they use."""
 
-from typing import TypeVar
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from vlm_ddp.parallel import launch, machine
-
-Value = TypeVar("Value")
 
 
 class Ranks:
@@ -59,7 +55,7 @@ class Ranks:
     def any(self, flag: bool) -> bool:
         return bool(self.max(int(flag)))
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """The values of all data ranks, on every rank."""
         values = [value] * self.world_size
         dist.all_gather_object(values, value)

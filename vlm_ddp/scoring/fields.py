@@ -8,7 +8,7 @@ from vlm_ddp.scoring import boxes
 from vlm_ddp.scoring.metrics import normalise
 
 # By (field, outcome). A field inside another is named as in "items.price".
-Counts = Counter[tuple[str, str]]
+type Counts = Counter[tuple[str, str]]
 # "invented": the document has no such value. "missed": it has. "absent": rightly left empty.
 OUTCOMES = ("right", "wrong", "invented", "missed", "absent")
 MISTAKES = ("wrong", "invented", "missed")

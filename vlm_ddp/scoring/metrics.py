@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-Line = dict[str, Any]  # one example's prediction, as a line of predictions.jsonl
+type Line = dict[str, Any]  # one example's prediction, as a line of predictions.jsonl
 FIELDS_SHOWN = 40
 SPELLINGS = {
     "anls": "ANLS",

@@ -18,7 +18,7 @@ from vlm_ddp.scoring.scores import Scores
 from vlm_ddp.util import storage
 from vlm_ddp.util.errors import BadRow
 
-Pieces = list[tuple[str, bool]]  # of a text, each with whether it differs from the other text
+type Pieces = list[tuple[str, bool]]  # of a text, each with whether it differs from the other text
 IMAGES_SHOWN = 30
 ANSWERS_SHOWN = 50  # of one image
 COLOURS = ("#2456c9", "#d1600f", "#14713d", "#8b3fc4", "#b3261e", "#5b6575")

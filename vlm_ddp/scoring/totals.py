@@ -14,7 +14,7 @@ import numpy as np
 from vlm_ddp.scoring import fields
 from vlm_ddp.scoring.metrics import Line
 
-Ratios = dict[str, tuple[float, float]]  # (numerator, denominator) by name
+type Ratios = dict[str, tuple[float, float]]  # (numerator, denominator) by name
 RESAMPLES = 1000
 LOWER_IS_BETTER = ("cer",)
 

@@ -21,7 +21,7 @@ SHAPES = ("square", "disc", "triangle")
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 CORNERS = {"top left": (0, 0), "top right": (1, 0), "bottom left": (0, 1), "bottom right": (1, 1)}
 WORDS = ("OPEN", "PAID", "EXIT", "SALE", "FREE", "STOP")
-Rows = list[dict[str, Any]]
+type Rows = list[dict[str, Any]]
 
 
 def pale_colour(rng: random.Random, darkest: int) -> tuple[int, ...]:

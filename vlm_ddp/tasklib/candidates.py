@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import batched
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Protocol
@@ -38,7 +39,7 @@ class Candidate:
     advantage: float = 0.0
 
 
-Group = list[Candidate]  # the answers to one question
+type Group = list[Candidate]  # the answers to one question
 
 
 @dataclass
@@ -104,7 +105,7 @@ class Sampler:
         with torch.no_grad(), ranks.autocast():
             answers = model(batch.to(ranks.device), write)
         made = list(map(self.candidate, repeated, answers))
-        return [made[start : start + self.count] for start in range(0, len(made), self.count)]
+        return [list(group) for group in batched(made, self.count)]
 
     def candidate(self, question: Encoded, answer: generation.Answer) -> Candidate:
         """It keeps the very ids that were drawn. Its text could be tokenized into other ones."""

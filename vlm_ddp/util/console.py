@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from vlm_ddp.util import remote_code
+from vlm_ddp.util import lazy, remote_code
 
 log = logging.getLogger("vlm_ddp")
 
@@ -60,8 +60,12 @@ class AboveTheBar(logging.Handler):
 
 
 def setup(speaks: bool = True, file: Path | None = None) -> None:
-    """Send `log` to the terminal and to `file`. `speaks` is true on one rank only."""
+    """Once the flags are read: import the libraries, and send `log` to the terminal and to `file`.
+
+    `speaks` is true on one rank only.
+    """
     remote_code.block_hub_kernels()  # here, because every command and every rank calls this
+    lazy.import_all()
     import transformers
 
     protect_streams()

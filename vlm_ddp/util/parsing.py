@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import yaml
 
@@ -15,8 +15,6 @@ from vlm_ddp.util.errors import UserError, first_line
 
 # Typing the key sets aside its rival in a --config file, which would override or contradict it.
 RIVALS = {"--epochs": "--max-steps", "--image-size": "--max-pixels", "--max-pixels": "--image-size"}
-
-Value = TypeVar("Value")
 
 
 class Help(argparse.RawDescriptionHelpFormatter):
@@ -31,11 +29,9 @@ class Help(argparse.RawDescriptionHelpFormatter):
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, description: str | None, config: bool = True) -> None:
+    def __init__(self, command: str, description: str | None, config: bool = True) -> None:
         usage = "%(prog)s [flags]" if config else None
-        super().__init__(
-            usage=usage, description=description, formatter_class=Help, allow_abbrev=False
-        )
+        super().__init__(command, usage, description, formatter_class=Help, allow_abbrev=False)
         self.set_defaults(config=None)
         if config:
             self.add_argument(
@@ -117,7 +113,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     return {str(key).strip().lower().replace("-", "_"): value for key, value in settings.items()}
 
 
-def bounded(
+def bounded[Value](
     kind: Callable[[str], Value], allowed: Callable[[Value], bool], wanted: str
 ) -> Callable[[str], Value]:
     """An argparse `type` that converts with `kind`, and refuses what isn't `allowed`."""

@@ -3,16 +3,12 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
-from typing import TypeVar
+from itertools import batched
 
 from vlm_ddp.util import console
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
-
-def map_with_bar(
+def map_with_bar[Item, Result](
     function: Callable[[Item], Result],
     items: Iterable[Item],
     *,
@@ -26,11 +22,10 @@ def map_with_bar(
     Items are taken one chunk at a time, which bounds the memory. A chunk is finished before any of
     it is yielded, or the caller's torch threads would compete with these for the cores.
     """
-    remaining = iter(items)
     workers = min(os.cpu_count() or 1, 16)
     bar = console.progress(total=total, desc=desc, unit=unit)
     with ThreadPoolExecutor(workers) as pool, bar:
-        while chunk := list(islice(remaining, chunk_size)):
+        for chunk in batched(items, chunk_size):
             results = list(pool.map(function, chunk))
             yield from zip(chunk, results, strict=True)
             bar.update(len(chunk))

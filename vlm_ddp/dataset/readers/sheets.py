@@ -19,7 +19,7 @@ from vlm_ddp.util.errors import UserError
 HEADER_WITHIN = 50  # rows
 MEDIA = (*images.SUFFIXES, *video.SUFFIXES)
 ANSWER_SHEET = ["image", "page"]  # the first columns of the answers.csv that evaluate.py writes
-Row = Sequence[str]
+type Row = Sequence[str]
 
 
 class Header(NamedTuple):

@@ -10,8 +10,8 @@ from vlm_ddp.dataset.example import Example
 from vlm_ddp.flags import DEFAULT_RECORD_FORMAT
 from vlm_ddp.util.errors import BadRow
 
-Layout = dict[str, list[str]]  # a role, and the columns that have it
-Parser = Callable[[Any, "Reading"], list[Example]]  # turns a row into its examples
+type Layout = dict[str, list[str]]  # a role, and the columns that have it
+type Parser = Callable[[Any, "Reading"], list[Example]]  # turns a row into its examples
 
 # A role, and the column names that have it, the likeliest first.
 ROLES = {

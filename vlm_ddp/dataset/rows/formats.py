@@ -16,7 +16,7 @@ from vlm_ddp.dataset.rows.cells import as_list, text
 from vlm_ddp.dataset.rows.columns import KNOWN_COLUMNS, Layout, Reading, plain, why_unsupported
 from vlm_ddp.util.errors import BadRow
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 CAPTION_PROMPT = "Describe this image."
 MEDIA_FILE = re.compile(r".+\.(jpe?g|jfif|png|tiff?|webp|bmp|gif|heic|pdf|mp4|mov|webm)", re.I)

@@ -6,7 +6,7 @@ from typing import Any
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-ConfigAndProcessor = tuple[hf.PreTrainedConfig, hf.ProcessorMixin]
+type ConfigAndProcessor = tuple[hf.PreTrainedConfig, hf.ProcessorMixin]
 
 
 def turns(user: str, assistant: str, image: str, prompt: str, video: str = "") -> str:
