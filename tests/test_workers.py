@@ -1,4 +1,4 @@
-"""Loader workers: batches arrive, and whatever keeps one from arriving ends the run with its cause."""
+"""Loader workers: batches arrive, or the run ends with the cause."""
 
 import os
 import resource

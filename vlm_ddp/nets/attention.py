@@ -28,9 +28,8 @@ from vlm_ddp.util.errors import UserError
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # (query, key, value, mask, dropout, scale, causal), with tensors of [batch, heads, tokens, width]
 type Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, float, bool], Tensor]
-type Rule = Callable[
-    [Tensor, Tensor], Tensor
-]  # whether the token at one place may see that at another
+# Whether the token at one place may see that at another.
+type Rule = Callable[[Tensor, Tensor], Tensor]
 
 
 class Block(NamedTuple):

@@ -13,9 +13,8 @@ import numpy as np
 from vlm_ddp.scoring.metrics import Line
 
 type Calibration = dict[str, Any]  # "slope", "intercept" and "offsets", as a checkpoint keeps them
-type Cell = dict[
-    str, Any
-]  # one value: "field", "logprob", "cut_off", "confidence", maybe "correct"
+# One value: "field", "logprob", "cut_off", "confidence", and maybe "correct".
+type Cell = dict[str, Any]
 TARGETS = (0.95, 0.99)
 ONE_SIDED_95 = 1.645  # standard deviations
 

@@ -4,6 +4,7 @@ In a file that has the name `__lazy_modules__`, Python imports these modules whe
 used. Before 3.15 the name means nothing.
 """
 
+import atexit
 import gc
 import sys
 from functools import cache
@@ -53,6 +54,7 @@ def freeze_once() -> None:
     """The libraries' millions of objects stay, so collections needn't visit them. What is frozen
     is never collected, and at a later call that would be a model."""
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton lists its objects as leaked
 
 
 def with_lazy_imports() -> set[str]:
