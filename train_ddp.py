@@ -222,6 +222,7 @@ def train(local_rank: int, world_size: int, job: Job) -> int:
 def wrap_in_ddp(model: VLM, ranks: Ranks, args: Namespace) -> nn.Module:
     """Backward passes through the result average the gradients over the ranks."""
     # Buffers never change, and ranks may run unequal micro-batches, so they are not synchronised.
+    # The option has another name in the torch of "Versions" in docs/extending.md.
     sync_buffers = "forward_sync_buffers" if torch.__version__ >= "2.14" else "broadcast_buffers"
     options: dict[str, Any] = {sync_buffers: False}
     # Every rank has loaded the same weights, so there are none to send at the start.

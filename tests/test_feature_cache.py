@@ -11,7 +11,7 @@ from support import FAMILIES, NO_DROPOUT, Parts, assert_same_weights, metrics, t
 
 import data
 import models
-from vlm_ddp.nets import image_features, verify
+from vlm_ddp.nets import feature_cache, image_features, verify
 
 
 def entries(cache):
@@ -241,3 +241,14 @@ def test_augmentation_differs_by_epoch_and_does_not_tilt_a_page_whose_answers_ho
     assert (
         pixels("x", 0)[0, 0].std() > 0.01 > pixels("x<loc_1><loc_2><loc_3><loc_4>", 0)[0, 0].std()
     )  # white corners
+
+
+def test_a_write_that_fails_is_reported_and_training_goes_on(
+    tiny, docs, tmp_path, empty_cache, monkeypatch
+):
+    def fail(*_):
+        raise MemoryError("no room for a copy")
+
+    monkeypatch.setattr(feature_cache, "save_file", fail)
+    folder = train(tiny("smolvlm"), docs, tmp_path / "run", "--use-lora")
+    assert (folder / "train.log").read_text().count("no room for a copy") == 1
