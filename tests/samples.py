@@ -33,7 +33,7 @@ def write_clip(path, frames=12, codec="libx264", seed=0, rotation=0, index_first
     options = {"movflags": "faststart"} if index_first else {}
     with av.open(str(path), "w", options=options) as container:
         track = container.add_stream(codec, 25, options={"g": "10", "bf": "2"})
-        track.width, track.height = 64, 48
+        track.cctx.width, track.cctx.height = 64, 48
         track.set_display_rotation(rotation)
         for n in range(frames):
             pixels = np.roll(noise(seed), n, axis=1)

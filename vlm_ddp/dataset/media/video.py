@@ -119,7 +119,7 @@ def decode(container: Any, count: int) -> Frames:
     if not container.streams.video:
         raise BadRow("has no picture")
     track = container.streams.video[0]
-    if track.width * track.height > MAX_PIXELS:
+    if track.cctx.width * track.cctx.height > MAX_PIXELS:
         raise BadRow(f"is over the limit of {MAX_PIXELS:,} pixels; scale it down")
     packets = [Packet(p.pts, p.is_keyframe, p.is_discard) for p in container.demux(track) if p.size]
     # An AVI file counts dropped frames too, so it may have fewer than it says.
@@ -141,7 +141,7 @@ def decode(container: Any, count: int) -> Frames:
 def frames_at(container: Any, times: Sequence[int], keys: Sequence[int]) -> Iterator[Image.Image]:
     # Use neither FFmpeg's threads nor PyAV's shared converter: a forked DataLoader worker would
     # wait forever for threads that only its parent has.
-    container.streams.video[0].thread_count = 1
+    container.streams.video[0].cctx.thread_count = 1
     converter = extras.require("av").video.reformatter.VideoReformatter()
     decoding: Iterator[Any] = iter(())
     reached = None  # the time of the last frame decoded
