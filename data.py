@@ -228,6 +228,7 @@ class Collator(Dataset):
     generate: int = 0  # ...and prompts, for answers of up to this many tokens
     needs_image: bool = False  # vision weights train, so each batch must give them a gradient
     last_epoch: int = 0  # until then every image comes again, and is worth caching
+    shares_text: bool = True  # questions that start with the same words share those too
 
     def __getitem__(self, step: tuple[int, list[int]]) -> list[MicroBatch]:
         epoch, indices = step
@@ -275,7 +276,7 @@ class Collator(Dataset):
             return augment(image, self.args, has_boxes)
 
         return self.encoder.open(
-            media, key, augmented if self.training else None, self.level == "none"
+            media, key, augmented if self.training else None, self.level == "whole"
         )
 
     def will_recur(self, index: int, epoch: int) -> bool:
@@ -305,7 +306,14 @@ class Collator(Dataset):
         """At the level `prefix` this is one row, with each distinct image once: see packing.py."""
         buckets = self.training and self.args.compile  # a few shapes, for CUDA graphs
         return micro_batch.assemble(
-            self.encoder, self.level, chunk, self.loss, self.generate, self.needs_image, buckets
+            self.encoder,
+            self.level,
+            chunk,
+            self.loss,
+            self.generate,
+            self.needs_image,
+            buckets,
+            self.shares_text,
         )
 
     def with_dummies(self, batches: list[MicroBatch], count: int) -> list[MicroBatch]:

@@ -32,11 +32,18 @@ from tasks import Task
 from vlm_ddp import flags
 from vlm_ddp.dataset import Examples
 from vlm_ddp.inputs import MicroBatch
-from vlm_ddp.nets import ModelFiles, model_files, verify
+from vlm_ddp.nets import ModelFiles, edits, speed
+from vlm_ddp.nets.loading import model_files
+from vlm_ddp.nets.sharing import towers
 from vlm_ddp.parallel import Ranks, launch, sharding, stopping
-from vlm_ddp.scoring import Line, Scores, interrupting, results
+from vlm_ddp.scoring import Line, Scores, results
 from vlm_ddp.util import console
 from vlm_ddp.util.errors import one_line_errors
+
+USE_ITS_SCRIPTS = (
+    "These scripts lack that edit. Its run's folder has the ones that it trained with, under "
+    "scripts/. An edit reaches evaluate.py if it is in a method of `VLM`, such as `edit_layers`"
+)
 
 
 def score(
@@ -57,7 +64,7 @@ def score(
     lines: list[Line] = []
 
     def work(model: VLM, batch: MicroBatch) -> None:
-        with interrupting.on_stop(model.towers(), ranks):  # a batch can take minutes
+        with model.remembering({}):  # the loss and the answers need the same images
             if collator.loss:
                 for name, value in task.loss(model, batch).items():
                     sums[name] = sums.get(name, 0) + value.double()
@@ -132,8 +139,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def prepare(args: Namespace) -> Evaluation:
     weights = model_files.locate(args.model)
-    task_flags = weights.info.get("task_flags", {})
-    task = tasks.find(weights.info.get("task"))(Namespace(**task_flags | vars(args)))
+    task_class = tasks.find(weights.info.task)
+    task = task_class(Namespace(**weights.info.task_flags | vars(args)))
     examples = tasks.load_for_scoring(task, weights)
     one_document = args.image and len(examples.firsts()) == 1
     output = None if one_document and not args.output else results.folder(args.output)
@@ -151,14 +158,15 @@ def evaluate(local_rank: int, world_size: int, job: Evaluation) -> int:
     # Only Python objects are exchanged here, so gloo is enough, also on GPUs.
     dist.init_process_group("gloo", rank=ranks.rank, world_size=world_size, timeout=timeout)
     model = task.load_model(job.weights, ranks, training=False)
-    is_known = model.family.tested or verify.still_holds(job.weights.info.get("sharing"))
-    if args.sharing != "auto" or not is_known:
-        with verify.some_gradients(model):
-            sharing = task.check_sharing(model, examples, ranks)
-        model.use(sharing)
-        for line in sharing.get("report", ()):
-            console.log.info(line)
-    task.speed_up(model, ranks, cache=bool(args.dataset))  # training may have cached its images
+    edits.require(model, job.weights.info.edits, USE_ITS_SCRIPTS)
+    if args.speed_ups:
+        speed.speed_up(model, args.attention)
+    if args.feature_cache and args.dataset and task.has_prompts:  # training may have filled it
+        towers.use_cache(model, task.encoder.test_image, args.cache_gb, ranks.local_size)
+    verdict = tasks.check_model(task, model, examples, ranks, job.weights.info.sharing)
+    model.use(verdict)
+    if verdict.is_notable and ranks.first:
+        print(*verdict.report, sep="\n", file=sys.stderr)
 
     labelled = bool(examples.index["answer_bytes"].all())
     collator = task.collator(examples, model, loss=labelled and args.loss, generate=True)

@@ -1,13 +1,11 @@
-"""Load a vision-language model, choose what trains, and compute the answers' log-probabilities.
+"""The model's forward pass, step by step, and how a model is loaded to train.
 
-The layers are those of `transformers`. What is ours is how a micro-batch goes through them:
-
-    each distinct image -> vision tower -> projector -> features, shared by all its questions
-    ids and features -> the model's own `forward` -> logits at the answer positions only
+The layers are those of `transformers`. Training, validation and generation all take the same four
+steps through them, so an edit to a step is an edit to the model. docs/extending.md has examples.
 """
 
 from argparse import Namespace
-from collections.abc import Callable
+from typing import Any
 
 import peft
 import torch
@@ -16,9 +14,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PretrainedConfig
 
-from vlm_ddp.inputs import MicroBatch
-from vlm_ddp.inputs.padding import Padded
-from vlm_ddp.nets import Backbone, ModelFiles, adapters, loading, model_files, trainable
+from vlm_ddp.inputs import ImageInput, MicroBatch
+from vlm_ddp.nets import Backbone, ModelFiles, edits, heads, image_tokens, placing
+from vlm_ddp.nets.image_features import Features
+from vlm_ddp.nets.loading import adapters, model_files, pretrained, trainable
+from vlm_ddp.nets.sharing import towers
 from vlm_ddp.util.console import log
 
 LOGITS_AT_ONCE = 2**25  # 128 MB in float32
@@ -27,38 +27,57 @@ LOGITS_AT_ONCE = 2**25  # 128 MB in float32
 class VLM(Backbone):
     """The module that DDP wraps. `self.net` is the `transformers` model."""
 
-    def forward[T](self, batch: MicroBatch, work: Callable[["VLM", MicroBatch], T]) -> T:
-        """DDP and FSDP only see what runs inside `forward`, so a task hands in its loss."""
-        return work(self, batch)
+    # The four steps. Edit these.
 
-    def token_logprobs(self, batch: MicroBatch) -> Tensor:
-        """[answer tokens]: the log-probability of each."""
-        assert batch.inputs is not None
-        if self.level == "none":
-            logits = self.answer_logits(batch)
-            return -F.cross_entropy(logits, batch.inputs.targets, reduction="none")
-        return self.logprobs(self.answer_states(batch), batch.inputs.targets)
+    def encode_images(self, images: list[ImageInput]) -> list[Features]:
+        """1. The vision tower and the projector, or the cache. An image's tensors come by name."""
+        return towers.encode(self, images)
 
-    def answer_logits(self, batch: MicroBatch) -> Tensor:
-        """[answer tokens, vocabulary], all at once."""
-        if isinstance(batch.inputs, Padded) and self.level == "none":
-            return self.plain_logits(batch, batch.inputs).float()
-        return self.logits(self.answer_states(batch)).float()
+    def edit_features(self, features: Tensor) -> Tensor:
+        """2. One image's tokens: [tokens, width]. You may return fewer of them, or more."""
+        return features
+
+    def language_model(self, **arguments: Any) -> Any:
+        """3. Ids and image features go in, and an output with `last_hidden_state` comes out."""
+        return self.net.base_model(**arguments)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """4. From [tokens, width] to the logits: [tokens, vocabulary]."""
+        return heads.logits(self.net, hidden)
+
+    def edit_layers(self) -> None:
+        """Runs whenever the model has been loaded, in `evaluate.py` too.
+
+        Add hooks here, set an attention function, or make modules: those train and are saved.
+        """
+
+    # The steps in a row.
+
+    def image_features(self, batch: MicroBatch) -> list[Features]:
+        """Steps 1 and 2, once for each image. The gradients of its questions add up in these."""
+        encoded = self.encode_images(batch.images)
+        return [image_tokens.edited(self.net, one, self.edit_features) for one in encoded]
 
     def answer_states(self, batch: MicroBatch) -> Tensor:
-        """[answer tokens, width]: the last hidden state at the token before each answer token."""
+        """Steps 1 to 3. [answer tokens, width]: the state at the token before each answer token."""
+        features = self.image_features(batch)
+        # This puts the features in the place of the image tokens, and calls `language_model`.
+        inputs, hidden = placing.hidden_states(self, batch, batch.inputs, features)
+        return hidden.index_select(0, inputs.answer_at)
+
+    def token_logprobs(self, batch: MicroBatch) -> Tensor:
+        """All four steps. [answer tokens]: the log-probability of each."""
         assert batch.inputs is not None
-        # Each image is encoded once. The gradients of all its questions add up in its features.
-        features = self.encode_images(batch)
-        hidden = self.hidden_states(batch, batch.inputs, features)
-        return hidden.index_select(0, batch.inputs.answer_at)
+        if self.level == "whole":  # a few rare models can only run the library's `forward`
+            return super().token_logprobs(batch)
+        return self.logprobs(self.answer_states(batch), batch.inputs.targets)
 
     def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Logits are [tokens, vocabulary], which for long answers is gigabytes. So they come in
         chunks, and each chunk is computed again in the backward pass instead of being kept."""
 
         def of_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
-            logits = self.logits(hidden).float()
+            logits = self.head(hidden).float()
             return -F.cross_entropy(logits, targets, reduction="none")
 
         rows = max(1, LOGITS_AT_ONCE // self.net.config.get_text_config(decoder=True).vocab_size)
@@ -75,14 +94,14 @@ def load_for_training(
     device: torch.device,
     vocabulary: int = 0,
 ) -> VLM:
-    """The model on the CPU, in the precision that it is stored in, until `place` moves it.
+    """The model on the CPU, in the precision that it is stored in, until it is placed.
 
     `vocabulary` is the number of tokens, if some of them are new to the model.
     """
     config = files.config()
     if args.dropout is not None:
         set_dropout(config, args.dropout)
-    options = {"config": config} | loading.attention_options(args.attention)
+    options = {"config": config} | pretrained.attention_options(args.attention)
     if args.qlora:
         options |= adapters.in_4_bits(config, dtype, device)
 
@@ -101,6 +120,7 @@ def load_for_training(
         choose_what_trains(model, args, new_tokens=vocabulary > 0)
     if vocabulary:
         trainable.check_new_tokens(net, vocabulary)
+    edits.apply(model, files.folder)  # calls `edit_layers`
     return model.train()
 
 

@@ -39,7 +39,10 @@ from models import VLM
 from vlm_ddp import flags
 from vlm_ddp.dataset import Examples
 from vlm_ddp.inputs import MicroBatch
-from vlm_ddp.nets import ModelFiles, compiling
+from vlm_ddp.nets import ModelFiles, speed
+from vlm_ddp.nets.loading import placement
+from vlm_ddp.nets.sharing import towers
+from vlm_ddp.nets.speed import compiling
 from vlm_ddp.parallel import Ranks, launch, layers, rank_order, sharding, stopping
 from vlm_ddp.run import MetricsLogger, Run, closing, non_finite, optimizers
 from vlm_ddp.util import console
@@ -80,7 +83,7 @@ def prepare(args: Namespace) -> Job:
     run = Run.find(args)  # with the checkpoint to resume, if there is one
     task = tasks.find(args.task)(args)
     weights, train_set, val_sets = tasks.load_data(task, run)
-    weights = run.adopt(weights, train_set, task.settings(), task.processor)
+    weights = run.adopt(weights, train_set, task.info, task.processor)
 
     # Steps are counted from where the run stands, since a resume may change the global batch.
     steps_per_epoch = math.ceil(train_set.epoch_size / run.global_batch)
@@ -114,15 +117,18 @@ def train(local_rank: int, world_size: int, job: Job) -> int:
     if args.activation_checkpointing:
         layers.checkpoint_activations(model)
     if ranks.sharded:  # FSDP, tensor parallelism, or both
-        sharding.shard(model, model.sharding_plan(), ranks, args.parallel)
+        sharding.shard(model, placement.sharding_plan(model), ranks, args.parallel)
     else:
-        model.place(ranks.device)
-    # Share as much between an image's questions as gives the gradients of plain `transformers`.
-    run.info["sharing"] = run.known_sharing() or task.check_sharing(model, job.train_set, ranks)
-    model.use(run.info["sharing"])
-    task.speed_up(model, ranks)
+        placement.place(model, ranks.device)
+    if args.speed_ups:  # faster layers that compute the same. The log names them
+        speed.speed_up(model, args.attention, split_layers=ranks.tensor_parallel > 1)
     if args.compile:
         compiling.compile_layers(model, ranks.sharded)
+    if args.feature_cache and task.has_prompts:
+        towers.use_cache(model, task.encoder.test_image, args.cache_gb, ranks.local_size)
+    # Check last, so that what is checked is what trains. What is not exact here is left out.
+    run.info.sharing = tasks.check_model(task, model, job.train_set, ranks, run.stored_verdict)
+    model.use(run.info.sharing)
     # For one rank, DDP would only copy each gradient.
     ddp = model if ranks.sharded or world_size == 1 else wrap_in_ddp(model, ranks, args)
 

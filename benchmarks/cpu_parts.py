@@ -1,4 +1,4 @@
-"""What each part of vlm_ddp/nets/cpu.py gains: all parts on, against that one part off.
+"""What each part of vlm_ddp/nets/speed/cpu.py gains: all parts on, against that one part off.
 
     python -m benchmarks.cpu_parts
 
@@ -26,7 +26,9 @@ import tasks
 from benchmarks.compare import hardware
 from benchmarks.scripts import print_header, print_row
 from vlm_ddp import flags
-from vlm_ddp.nets import attention, cpu, random_models
+from vlm_ddp.nets import random_models
+from vlm_ddp.nets.sharing import attention
+from vlm_ddp.nets.speed import cpu
 from vlm_ddp.parallel import Ranks, machine
 from vlm_ddp.run import Run
 from vlm_ddp.synthetic import demo

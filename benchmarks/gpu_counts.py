@@ -24,7 +24,8 @@ from benchmarks.gpu import JOBS
 from benchmarks.probe import Counts
 from benchmarks.scripts import print_header, print_row
 from vlm_ddp import flags
-from vlm_ddp.nets import fused_lora, gpu, random_models
+from vlm_ddp.nets import random_models
+from vlm_ddp.nets.speed import fused_lora, gpu
 from vlm_ddp.run import Run
 from vlm_ddp.synthetic import demo
 from vlm_ddp.util import console

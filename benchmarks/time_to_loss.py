@@ -18,7 +18,8 @@ import torch.distributed as dist
 import evaluate
 from benchmarks.scripts import WORK, print_header, print_row, read_lines
 from vlm_ddp import flags
-from vlm_ddp.nets import ModelFiles, adapters
+from vlm_ddp.nets import ModelFiles
+from vlm_ddp.nets.loading import adapters
 from vlm_ddp.parallel import Ranks, launch
 from vlm_ddp.util import console
 

@@ -20,8 +20,11 @@ from vlm_ddp import flags
 from vlm_ddp.dataset import Examples, Options, Splits, catalog, documents, ledger, sources, splits
 from vlm_ddp.dataset.rows import records
 from vlm_ddp.inputs import MicroBatch, PromptEncoder, check, remembered
-from vlm_ddp.nets import ModelFiles, generation, loading, model_files, speed, verify
-from vlm_ddp.parallel import Ranks
+from vlm_ddp.nets import ModelFiles, generation
+from vlm_ddp.nets.check import Check
+from vlm_ddp.nets.check.sample import Sample
+from vlm_ddp.nets.loading import model_files, pretrained
+from vlm_ddp.parallel import Ranks, stopping
 from vlm_ddp.run import Run
 from vlm_ddp.scoring import (
     Line,
@@ -36,6 +39,7 @@ from vlm_ddp.scoring import (
     totals,
 )
 from vlm_ddp.util import lazy
+from vlm_ddp.util.checkpoint_info import Info, Verdict
 from vlm_ddp.util.errors import UserError
 
 
@@ -49,6 +53,7 @@ class Task:
     try_out: tuple[str, ...] = ("--image", "PAGE.png", "--question", "What is the total?")
 
     has_prompts = True  # False if the examples are token ids already
+    shares_text = True  # False gives each example its own copy of all text after its images
     needs_answers = True  # False if it can train on questions alone
     full_lr = flags.FULL_LR  # the default of --lr
     lora_lr = flags.LORA_LR  # the same with adapters
@@ -57,21 +62,13 @@ class Task:
     def __init__(self, args: Namespace) -> None:
         self.args = args
         self.processor: Any = None  # anything with `save_pretrained`; each checkpoint gets it
-        self.facts: dict[str, Any] = {}  # what a checkpoint remembers of its prompts and its data
+        self.info = Info()  # what a checkpoint remembers of its prompts and its data
 
     # The loss and the scores.
 
     def loss(self, model: VLM, batch: MicroBatch) -> dict[str, Tensor]:
         """Sums by name. "loss" trains. All are logged, divided by `batch.count` over all ranks."""
-        return self.balanced(model, batch, {"loss": -model.token_logprobs(batch).sum()})
-
-    def balanced(self, model: VLM, batch: MicroBatch, sums: dict[str, Tensor]) -> dict[str, Tensor]:
-        """With the loss that keeps a mixture of experts from using only a few of them."""
-        if "balance" in batch.computed and model.training:
-            weight = model.net.config.get_text_config().router_aux_loss_coef
-            sums["balance"] = batch.computed["balance"] * batch.count
-            sums["loss"] = sums["loss"] + weight * sums["balance"]
-        return sums
+        return {"loss": -model.token_logprobs(batch).sum()}
 
     def predict(
         self, model: VLM, batch: MicroBatch, examples: Examples, ranks: Ranks
@@ -80,8 +77,11 @@ class Task:
         sampling = generation.Sampling(self.args.temperature or 0.0, self.args.top_p)
         any_rank = ranks.any if ranks.sharded else None
         asked = [examples.example(index) for index in batch.indices]
-        calibration = self.facts.get("calibration")
-        lines = answers.predict(model, batch, asked, self.encoder, calibration, sampling, any_rank)
+        calibration = self.info.calibration
+        is_interrupted = stopping.requested.is_set  # a batch of long answers can take minutes
+        lines = answers.predict(
+            model, batch, asked, self.encoder, calibration, sampling, any_rank, is_interrupted
+        )
         for line, example, index in zip(lines, asked, batch.indices, strict=True):
             line["document"] = int(examples.groups[index])
             judging.judge(line, example)
@@ -126,15 +126,15 @@ class Task:
             raise UserError("--question and --questions-file need --image")
         if not asked:
             raise UserError(f"{args.model} has no questions of its own; pass --question")
-        by_page = not info.get("several_pages") if args.by_page is None else args.by_page
-        parse = partial(documents.asking, asked, info.get("system") or "")
+        by_page = not info.several_pages if args.by_page is None else args.by_page
+        parse = partial(documents.asking, asked, info.system)
         return documents.ask(Path(args.image), {}, parse, by_page)
 
     def base_model(self) -> ModelFiles:
         return model_files.locate(self.args.model)
 
     def load_processor(self, files: ModelFiles, examples: Examples) -> None:
-        self.encoder = loading.load_encoder(files, loading.PromptOptions.of(vars(self.args)))
+        self.encoder = pretrained.load_encoder(files, pretrained.PromptOptions.of(vars(self.args)))
         self.encoder.cuts_questions = any(source.reading.format_1 for source in examples.sources)
         self.processor = self.encoder.processor
 
@@ -145,8 +145,8 @@ class Task:
     def load_model(self, files: ModelFiles, ranks: Ranks, training: bool) -> VLM:
         args, dtype, device = self.args, ranks.dtype, ranks.device
         if not training:
-            return loading.load_model(files, dtype, device, args.attention, VLM)
-        vocabulary = self.facts.get("vocabulary", 0)
+            return pretrained.load_model(files, dtype, device, args.attention, VLM)
+        vocabulary = self.info.vocabulary
         return models.load_for_training(files, args, dtype, device, vocabulary)
 
     # What people are shown.
@@ -171,11 +171,6 @@ class Task:
     def collator_class(self) -> type[data.Collator]:
         return data.Collator
 
-    def settings(self) -> dict[str, Any]:
-        """What a checkpoint keeps."""
-        task_flags = {name: getattr(self.args, name) for name in self.remembered}
-        return self.facts | {"task_flags": task_flags} if task_flags else self.facts
-
     def collator(
         self,
         examples: Examples,
@@ -186,7 +181,7 @@ class Task:
         last_epoch: int = 0,
     ) -> data.Collator:
         args = self.args
-        limit = args.max_new_tokens or self.facts.get("max_new_tokens", remembered.SHORTEST_LIMIT)
+        limit = args.max_new_tokens or self.info.max_new_tokens or remembered.SHORTEST_LIMIT
         batch_size = args.batch_size if training else args.eval_batch_size
         return self.collator_class(
             examples,
@@ -199,28 +194,8 @@ class Task:
             generate=limit if generate else 0,
             needs_image=model.needs_image,
             last_epoch=last_epoch,
+            shares_text=self.shares_text,
         )
-
-    def check_sharing(self, model: VLM, examples: Examples, ranks: Ranks) -> dict[str, Any]:
-        """Find the highest level that gives the loss and gradients of plain `transformers`."""
-        if not self.has_prompts:
-            return {"level": "none", "unused": [], "one_at_a_time": False}
-
-        def loss(model: VLM, batch: MicroBatch) -> Tensor:
-            return -model.token_logprobs(batch).sum()
-
-        args = self.args
-        batch_size = args.batch_size if model.training else args.eval_batch_size
-        limits = (batch_size, args.pack_tokens, args.pack_images)
-        check = verify.Check(model, self.encoder, loss, ranks.autocast, ranks.any, *limits)
-        return check.choose(examples, args.sharing)
-
-    def speed_up(self, model: VLM, ranks: Ranks, cache: bool = True) -> None:
-        """Once the model has its device and its level. None of this changes what it computes."""
-        args = self.args
-        speed.speed_up(model, args.attention, split_layers=ranks.tensor_parallel > 1)
-        if cache and args.feature_cache and self.has_prompts:
-            model.use_cache(self.encoder.test_image, args.cache_gb, ranks.local_size)
 
 
 def find(name: str | None) -> type[Task]:
@@ -232,6 +207,33 @@ def find(name: str | None) -> type[Task]:
         raise UserError(f"there is no task {name!r}; tasks/ has {', '.join(known)}")
     lazy.import_all()  # a task needs torch even for its --help
     return importlib.import_module(f"tasks.{name}").Task
+
+
+def check_model(
+    task: Task, model: VLM, examples: Examples, ranks: Ranks, stored: Verdict | None
+) -> Verdict:
+    """Find how much an image's questions may share, and which speed-ups are exact on this device.
+
+    A `stored` verdict spares that, if it is for the same code and libraries.
+    """
+    args = task.args
+    checker = Check(model, args.sharing, ranks.any)
+    if stored and checker.holds(stored):
+        return stored
+    if not task.has_prompts:
+        batches = task.collator(examples, model, training=True)[0, [0]]
+        return checker.on_batches(batches, lambda *pair: task.loss(*pair)["loss"])
+
+    sample = Sample(model, task.encoder, examples)
+    if model.training:
+        sample.limits = (args.batch_size, args.pack_tokens, args.pack_images)
+        sample.buckets = args.compile
+        sample.will_recur = not args.augment
+    else:
+        sample.limits = (args.eval_batch_size, args.pack_tokens, args.pack_images)
+        if model.family.tested:  # a small image is enough, and a page may take seconds
+            sample.examples = None
+    return checker.on_prompts(sample)
 
 
 def load_data(task: Task, run: Run) -> tuple[ModelFiles, Examples, dict[str, Examples]]:
@@ -257,7 +259,8 @@ def load_data(task: Task, run: Run) -> tuple[ModelFiles, Examples, dict[str, Exa
         check.check(sets, task.encoder, args.skip_bad_rows, labelled=task.needs_answers)
     check.check_sets(args.dataset, train_set, val_sets)
     if task.has_prompts:
-        task.facts = remembered.facts(train_set, task.encoder, args.max_new_tokens)
+        task.info = remembered.of_training(train_set, task.encoder, args.max_new_tokens)
+    task.info.task_flags = {name: getattr(args, name) for name in task.remembered}
 
     run.ledger.record(train_set, ledger.TRAIN)
     for name, examples in val_sets.items():
@@ -268,7 +271,7 @@ def load_data(task: Task, run: Run) -> tuple[ModelFiles, Examples, dict[str, Exa
 def load_for_scoring(task: Task, files: ModelFiles) -> Examples:
     """Index and check what `evaluate.py` is given."""
     args = task.args
-    task.facts = files.info
+    task.info = files.info
     options = Options.of(args)
     if args.dataset:
         examples, options = catalog.for_scoring(args, files.folder, task.open_dataset)
@@ -284,9 +287,7 @@ def load_for_scoring(task: Task, files: ModelFiles) -> Examples:
     if not len(examples):
         split = f" in its {args.split} split" if args.split else ""
         raise UserError(f"{args.dataset or args.image} has no questions{split}")
-    if task.has_prompts and "max_new_tokens" not in files.info:  # a model that we haven't trained
-        task.facts = files.info | {
-            "max_new_tokens": remembered.answer_limit(examples, task.encoder)
-        }
+    if task.has_prompts and not task.info.max_new_tokens:  # a model that we haven't trained
+        task.info.max_new_tokens = remembered.answer_limit(examples, task.encoder)
     check.mark_trained(args.dataset, examples, options.ledger, options.unit)
     return examples

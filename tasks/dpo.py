@@ -99,13 +99,12 @@ class Task(tasks.Task):
             return super().loss(model, batch)
         chosen, rejected = answer_logprobs(model, batch).unbind(1)
         margin = self.args.beta * (chosen - rejected - batch.extra.reference)
-        sums = {
+        return {
             "loss": -F.logsigmoid(margin).sum(),
             "margin": margin.sum(),
             "accuracy": (margin > TIE).sum(),
             "chosen_loss": -chosen.sum(),  # the margin can grow while both answers get unlikelier
         }
-        return self.balanced(model, batch, sums)
 
     def open_dataset(self, dataset: str, options: Options) -> Splits:
         return super().open_dataset(dataset, preferences.with_parser(options))

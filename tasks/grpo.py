@@ -10,6 +10,7 @@ branches of it. A candidate's advantage is how much better it did than the other
 import statistics
 from argparse import Namespace
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -59,6 +60,7 @@ class Task(tasks.Task):
     full_lr = 1e-6
     lora_lr = 1e-5
     reward: rewards.Reward | None = None  # only a training run has one
+    features: dict[str, Any] | None = None  # of this step's images
 
     def __init__(self, args: Namespace) -> None:
         super().__init__(args)
@@ -85,8 +87,11 @@ class Task(tasks.Task):
         sampler = candidates.Sampler(model, self.encoder, ranks, args.candidates, self.sampling)
         seed = (args.seed, self.run.step)
         groups = []
-        for batch in batches:
-            groups += sampler.sample(batch.extra or (), asking.generate, seed)
+        # If nothing that makes the images' features trains, training uses those of sampling.
+        self.features = None if model.needs_image else {}
+        with model.remembering(self.features):
+            for batch in batches:
+                groups += sampler.sample(batch.extra or (), asking.generate, seed)
         groups = self.reward.of_groups(groups, self.train_set, ranks)
 
         learners = []
@@ -109,11 +114,10 @@ class Task(tasks.Task):
     def logprobs(self, model: VLM, batch: MicroBatch) -> Tensor:
         """[answer tokens], under the distribution that they were drawn from."""
         assert batch.inputs is not None
-        if batch.extra.features:
-            batch.computed["features"] = batch.extra.features
-        if self.sampling.temperature == 1:
-            return model.token_logprobs(batch)
-        logits = model.answer_logits(batch) / self.sampling.temperature
+        with model.remembering(self.features):
+            if self.sampling.temperature == 1:
+                return model.token_logprobs(batch)
+            logits = model.answer_logits(batch) / self.sampling.temperature
         return -F.cross_entropy(logits, batch.inputs.targets, reduction="none")
 
     def loss(self, model: VLM, batch: MicroBatch) -> dict[str, Tensor]:
@@ -128,7 +132,7 @@ class Task(tasks.Task):
             gap = batch.extra.reference - logprobs
             sums["kl"] = (ratio * (gap.exp() - gap - 1)).sum()
             sums["loss"] = sums["loss"] + self.args.beta * sums["kl"]
-        return self.balanced(model, batch, sums)
+        return sums
 
     def predict(
         self, model: VLM, batch: MicroBatch, examples: Examples, ranks: Ranks

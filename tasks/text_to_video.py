@@ -30,6 +30,7 @@ from vlm_ddp.scoring import Line, Scores
 from vlm_ddp.tasklib import token_rows
 from vlm_ddp.tasklib.video_tokenizer import Layout, VideoTokenizer, gif
 from vlm_ddp.util import storage
+from vlm_ddp.util.checkpoint_info import Info
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import BadRow, UserError
 
@@ -66,8 +67,8 @@ def architecture(layers: int, width: int, heads: int, vocabulary: int, length: i
 
 def hidden_states(model: VLM, ids: Tensor, cache: Cache | None = None) -> Tensor:
     """All rows are equally long, so there is nothing to pack."""
-    language_model = model.part("language")
-    return language_model(ids, cache=cache, use_cache=cache is not None)[0]
+    output = model.language_model(input_ids=ids, cache=cache, use_cache=cache is not None)
+    return output.last_hidden_state
 
 
 def sample(
@@ -76,7 +77,7 @@ def sample(
     """[rows, count] tokens, all below `codes`."""
     cache, ids, drawn = DynamicCache(), text, []
     for place in range(count):
-        logits = model.logits(hidden_states(model, ids, cache)[:, -1])[:, :codes]
+        logits = model.head(hidden_states(model, ids, cache)[:, -1])[:, :codes]
         ids = sampling.choose(logits, [(seed, place) for seed in seeds])[:, None]
         drawn.append(ids)
     return torch.cat(drawn, dim=1)
@@ -205,7 +206,7 @@ class Task(tasks.Task):
         # Written once, so that ranks map it from its files, and none holds all of it.
         key = repr((config.to_dict(), args.seed)).encode()
         folder = storage.cached_folder("new_models", key, draw)
-        return ModelFiles(str(folder), folder, info={"trained_from": "a new transformer"})
+        return ModelFiles(str(folder), folder, info=Info(trained_from="a new transformer"))
 
     def load_processor(self, files: ModelFiles, examples: Examples) -> None:
         if self.args.dataset:  # otherwise `from_command_line` has done it

@@ -30,8 +30,8 @@ from vlm_ddp.dataset.media.video import Clip
 from vlm_ddp.dataset.rows import cells, formats
 from vlm_ddp.dataset.rows.columns import Reading
 from vlm_ddp.inputs import Encoded, ImageInput, MicroBatch, micro_batch, packing
-from vlm_ddp.nets import ModelFiles
-from vlm_ddp.nets.model_files import HEAD
+from vlm_ddp.nets import ModelFiles, placing
+from vlm_ddp.nets.loading.model_files import HEAD
 from vlm_ddp.parallel import Ranks
 from vlm_ddp.scoring import Line
 from vlm_ddp.scoring.metrics import spearman
@@ -144,7 +144,7 @@ class Task(tasks.Task):
         model = super().load_model(files, ranks, training)
         aspects, classes = self.args.scores, self.args.classes
         head = nn.Linear(model.net.lm_head.in_features, len(aspects) * max(len(classes), 1))
-        before = files.info.get("task_flags", {})
+        before = files.info.task_flags
         if before.get("scores") == aspects and before.get("classes") == classes:
             head.load_state_dict(load_file(files.folder / f"{HEAD}.safetensors"))
         else:  # start near the mean score, or near even chances
@@ -162,7 +162,9 @@ class Task(tasks.Task):
         row = batch.prompts
         if not isinstance(row, packing.Packed):
             raise UserError(f"scores need --sharing prefix, and this model runs at {model.level}")
-        hidden = model.hidden_states(batch, row, model.encode_images(batch)).float()
+        row, hidden = placing.hidden_states(model, batch, row, model.image_features(batch))
+        assert isinstance(row, packing.Packed)
+        hidden = hidden.float()
         head = model.net.get_submodule(HEAD)
         # In float32, since bf16 has only 64 steps between the scores 2 and 3.
         with torch.autocast(hidden.device.type, enabled=False):
@@ -176,7 +178,8 @@ class Task(tasks.Task):
 
     def loss(self, model: VLM, batch: MicroBatch) -> dict[str, Tensor]:
         outputs, labels = self.outputs(model, batch), batch.extra
-        batch.computed["outputs"] = outputs.detach()  # validation predicts from the same pass
+        if model.memory is not None:  # validation predicts from the same pass
+            model.memory["scores"] = outputs
         if self.args.classes:
             targets = labels.flatten().long()
             return {"loss": F.cross_entropy(outputs.flatten(0, 1), targets, reduction="sum")}
@@ -186,7 +189,7 @@ class Task(tasks.Task):
         self, model: VLM, batch: MicroBatch, examples: Examples, ranks: Ranks
     ) -> list[Line]:
         classes = self.args.classes
-        outputs = batch.computed.get("outputs")
+        outputs = (model.memory or {}).get("scores")
         if outputs is None:
             outputs = self.outputs(model, batch)
         guesses = outputs.argmax(-1) if classes else outputs[..., 0]

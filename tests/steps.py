@@ -9,6 +9,7 @@ import transformers as hf
 from support import gradients, train
 
 import train_ddp
+from vlm_ddp.nets.check.gradients import set_up
 
 
 def watch(model, dataset, output, *more):
@@ -31,7 +32,7 @@ def watch(model, dataset, output, *more):
         two_steps = ("--max-steps", 2, "--max-grad-norm", 0, "--no-validation", "--lr", 3e-3)
         train(model, dataset, output, *two_steps, *more)
     first, step = steps
-    step.model.set_level("none")
+    set_up(step.model, "none")
     step.reference = with_weights(step.model.net, first.weights)
     step.policy = with_weights(step.model.net, step.weights)
     step.processor = step.job.task.processor

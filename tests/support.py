@@ -39,7 +39,9 @@ from vlm_ddp import flags
 from vlm_ddp.dataset.example import IMAGE
 from vlm_ddp.dataset.media.video import Clip
 from vlm_ddp.inputs.packing import common_length
-from vlm_ddp.nets import downloads, random_models, speed, verify
+from vlm_ddp.nets import random_models, speed
+from vlm_ddp.nets.check.gradients import Comparison, set_up
+from vlm_ddp.nets.loading import downloads, placement
 from vlm_ddp.parallel import launch
 from vlm_ddp.run import Run
 from vlm_ddp.util import checkpoint_format, lazy
@@ -290,9 +292,11 @@ class Parts:
         self.encoder = getattr(self.task, "encoder", None)
         self.ranks = SimpleNamespace(dtype=dtype, device=CPU, sharded=False)
         torch.manual_seed(0)
-        self.model = self.task.load_model(files, self.ranks, training=True).place(CPU)
+        self.model = self.task.load_model(files, self.ranks, training=True)
+        placement.place(self.model, CPU)
         if self.task.has_prompts:
-            self.model.set_level(verify.allowed_levels(self.model, args.sharing)[0])
+            level = self.model.family.highest_level if args.sharing == "auto" else args.sharing
+            self.model.set_level(level)
         if speed_up:
             speed.speed_up(self.model, args.attention)
         with torch.no_grad():
@@ -415,11 +419,12 @@ def video_notes(clip):
 
 @contextmanager
 def plain_net(model):
-    """The same weights, with the library's own attention."""
+    """The same weights, with the library's own attention and layers."""
     level = model.level
-    model.set_level("none")
+    were_on = [speed_up.name for speed_up in model.speed_ups if speed_up.is_on]
+    set_up(model, "none")
     yield model.net
-    model.set_level(level)
+    set_up(model, level, were_on)
 
 
 def plain_loss_and_gradients(parts):
@@ -441,3 +446,23 @@ def assert_equals_plain(parts):
     # Tiny Gemma 4 magnifies rounding: a change in its weights' last bit moves a gradient by 6e-4.
     atol = 1e-4 if parts.model.net.config.model_type == "gemma4" else 1e-5
     torch.testing.assert_close(ours, plain, atol=atol, rtol=1e-4)
+
+
+def fail_all_but_single_examples(monkeypatch):
+    """As in a model whose results change with padding."""
+
+    def compare(comparison, way):
+        return ("", "exact") if way.one_at_a_time else ("padding changes it", "")
+
+    monkeypatch.setattr(Comparison, "compare", compare)
+
+
+def after_the_check(monkeypatch, action):
+    check_model = tasks.check_model
+
+    def check_and_act(*arguments):
+        verdict = check_model(*arguments)
+        action()
+        return verdict
+
+    monkeypatch.setattr(tasks, "check_model", check_and_act)

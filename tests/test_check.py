@@ -4,7 +4,8 @@ import pytest
 import torch
 from support import cut_back, metrics, train, write_rows
 
-from vlm_ddp.nets import image_features, prefix, verify
+from vlm_ddp.nets.check import Check
+from vlm_ddp.nets.sharing import prefix
 
 SHORT = ("--use-lora", "--max-steps", 1, "--no-validation")
 
@@ -18,18 +19,6 @@ def count_positions_as_in_text(monkeypatch):
     monkeypatch.setattr(prefix, "positions", lambda net, packed: packed.depths.expand(3, 1, -1))
 
 
-def drop_deepstack(monkeypatch):
-    compute = image_features.compute
-
-    def without(net, images):
-        return {
-            name: tensor * ("deepstack" not in name)
-            for name, tensor in compute(net, images).items()
-        }
-
-    monkeypatch.setattr(image_features, "compute", without)
-
-
 def run_recurrent_layers_along_the_row(monkeypatch):
     monkeypatch.setattr(prefix.Tree, "mix", lambda row, mixer, forward, hidden: forward(hidden))
 
@@ -37,7 +26,6 @@ def run_recurrent_layers_along_the_row(monkeypatch):
 FAULTS = [
     ("gemma3", ignore_the_window, "features"),
     ("qwen3_vl", count_positions_as_in_text, "features"),
-    ("qwen3_vl", drop_deepstack, "none"),
     ("qwen3_5", run_recurrent_layers_along_the_row, "features"),
     ("lfm2_vl", run_recurrent_layers_along_the_row, "features"),
 ]
@@ -81,6 +69,6 @@ def test_a_resume_keeps_the_level_without_another_check(tiny, docs, tmp_path, mo
     ignore_the_window(monkeypatch)
     more = ("--use-lora", "--max-steps", 2, "--save-steps", 1, "--val-metrics", "loss")
     whole = train(tiny("gemma3"), docs, tmp_path / "whole", *more)
-    monkeypatch.delattr(verify.Check, "choose")
+    monkeypatch.delattr(Check, "choose")
     resumed = train(tiny("gemma3"), docs, cut_back(whole, tmp_path / "resumed", 1), *more)
     assert metrics(resumed) == metrics(whole)

@@ -28,7 +28,10 @@ from support import (
 from test_speed import test_a_fused_lora_layer_has_the_output_and_gradients_of_peft  # noqa: F401
 from torch.profiler import ProfilerActivity, profile
 
-from vlm_ddp.nets import generation, speed, verify
+from vlm_ddp.nets import generation, speed
+from vlm_ddp.nets.check.gradients import Result, distance
+from vlm_ddp.nets.loading import placement
+from vlm_ddp.nets.sharing import towers
 from vlm_ddp.parallel import launch
 
 GPUS = torch.cuda.device_count()
@@ -62,7 +65,8 @@ def warm_server():
 
 def on_gpu(parts, dtype):
     parts.model.dtype = dtype
-    speed.speed_up(parts.model.place(GPU))
+    placement.place(parts.model, GPU)
+    speed.speed_up(parts.model)
     return parts.model
 
 
@@ -83,14 +87,14 @@ def test_half_precision_on_the_gpu_has_the_gradients_of_float32_on_the_cpu(
     model, (batch,) = on_gpu(parts, torch.float16), parts.batches()
     assert step(parts, batch).item() == pytest.approx(loss.item(), abs=0.01)
     found = {name: gradient.cpu() for name, gradient in gradients(model.net).items()}
-    assert verify.distance(verify.Result(0, expected), verify.Result(0, found)) < 0.1
+    assert distance(Result(0, expected), Result(0, found)) < 0.05
 
 
 @pytest.mark.parametrize("family", ["florence2", "qwen3_vl"])
 def test_a_step_on_cached_features_never_waits_for_the_gpu(tiny, docs, family, empty_cache):
     parts = Parts(tiny(family), docs, "--use-lora", speed_up=False)
     model = on_gpu(parts, torch.bfloat16)
-    model.use_cache(parts.encoder.test_image, None, 1)
+    towers.use_cache(model, parts.encoder.test_image, None, 1)
     parts.collator.last_epoch = 1
     batch = parts.batches()[0].pin_memory()
     step(parts, batch)
@@ -112,8 +116,8 @@ def test_decoding_reads_back_once_in_eight_tokens(tiny, docs):
         tiny("qwen3_vl"), docs, "--use-lora", "--max-new-tokens", 32, generate=True, speed_up=False
     )
     model, batch = on_gpu(parts, torch.bfloat16).eval(), parts.batches()[0].to(GPU)
-    with torch.autocast("cuda", torch.bfloat16), torch.no_grad():
-        model.encode_images(batch)
+    with torch.autocast("cuda", torch.bfloat16), torch.no_grad(), model.remembering({}):
+        model.encode_images(batch.images)
         torch.cuda.set_sync_debug_mode("warn")
         with pytest.warns(UserWarning) as caught:
             answers = generation.generate(model, batch, set())

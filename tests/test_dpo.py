@@ -10,12 +10,23 @@ import torch
 import torch.nn.functional as F
 from samples import write_pairs
 from steps import assert_same_step, reloaded, watch
-from support import cut_back, metrics, noise, plain_inputs, read_rows, run, train, write_rows
+from support import (
+    after_the_check,
+    cut_back,
+    fail_all_but_single_examples,
+    metrics,
+    noise,
+    plain_inputs,
+    read_rows,
+    run,
+    train,
+    write_rows,
+)
 
 import evaluate
 from vlm_ddp.dataset import Options, sources
 from vlm_ddp.dataset.example import IMAGE
-from vlm_ddp.nets import image_features, verify
+from vlm_ddp.nets import image_features
 from vlm_ddp.tasklib import preferences
 from vlm_ddp.util import checkpoint_format
 
@@ -66,7 +77,7 @@ def test_a_step_equals_the_plain_computation(tiny, pairs, tmp_path, words):
 
 
 def test_a_model_that_takes_one_sequence_at_a_time(tiny, pairs, tmp_path, monkeypatch):
-    monkeypatch.setattr(verify.Check, "compare", lambda *_: ("padding changes it", ""))
+    fail_all_but_single_examples(monkeypatch)
     step = watch(tiny("smolvlm"), pairs, tmp_path / "run", *DPO, "--beta", BETA)
     assert {len(batch.inputs.ids) for batch in step.batches} == {1}
     assert_same_step(step, plain_loss(step), step.policy)
@@ -119,15 +130,10 @@ def test_the_tower_sees_each_image_once_in_a_whole_run(
             seen.extend(image.key for image in images)
         return compute(net, images)
 
-    def after_the_check(*args, use=verify.Check.choose):
-        sharing = use(*args)
-        monkeypatch.setattr(image_features, "compute", counted)
-        return sharing
-
-    monkeypatch.setattr(verify.Check, "choose", after_the_check)
+    after_the_check(monkeypatch, lambda: monkeypatch.setattr(image_features, "compute", counted))
     train(tiny("smolvlm"), pairs, tmp_path / "run", *DPO, "--use-lora")
     pages = [key for key in seen if key]  # the cache's test image has none
-    assert len(pages) == len(set(pages)) == 8
+    assert len(pages) == len(set(pages)) == 7  # the check has encoded the eighth
 
 
 def test_pairs_or_plain_rows_validate_and_evaluate(tiny, docs, pairs, tmp_path):
@@ -298,5 +304,5 @@ def test_a_model_trained_on_pairs_of_records_still_knows_its_fields(
     else:
         assert (first.answers, first.rejected) == (("9.00",), "9.80")
         assert step.examples.example(1).rejected == ""
-    info = checkpoint_format.read_info(checkpoint_format.newest(tmp_path / "run"))
+    info = checkpoint_format.read_info(checkpoint_format.newest(tmp_path / "run")).to_json()
     assert list(info["schemas"][""]["properties"]) == ["total", "date"]

@@ -20,7 +20,7 @@ from vlm_ddp import export
 from vlm_ddp.dataset import Options, schemas, sources
 from vlm_ddp.dataset.media.images import Picture
 from vlm_ddp.dataset.rows import records
-from vlm_ddp.nets import loading, model_files
+from vlm_ddp.nets.loading import model_files, pretrained
 from vlm_ddp.scoring import grammar
 from vlm_ddp.util import checkpoint_format
 
@@ -80,7 +80,7 @@ def test_validation_the_command_and_the_api_give_one_calibrated_confidence(train
     lines = score(last, tmp_path, "--dataset", data)
     expected = [line["confidence"] for line in read_rows(trained / "predictions/set.latest.jsonl")]
     assert [line["confidence"] for line in lines] == pytest.approx(expected, abs=1e-3)
-    assert "calibration" in checkpoint_format.read_info(last)
+    assert checkpoint_format.read_info(last).calibration
     files = [data / f"scans/{colour}.png" for colour in RECORDS]
     by_file = vlm_ddp.load(tmp_path / "merged", precision="fp32").ask(files)
     answers = [answer for of_file in by_file for answer in of_file]
@@ -93,7 +93,7 @@ def test_validation_the_command_and_the_api_give_one_calibrated_confidence(train
 
 def test_the_sheet_trains_as_the_records_did_and_marks_what_to_check(trained, data, tmp_path):
     def examples(path):
-        form = checkpoint_format.read_info(checkpoint_format.best(trained))["record_format"]
+        form = checkpoint_format.read_info(checkpoint_format.best(trained)).record_format
         found = sources.from_files([path], Options(record_format=form))
         asked = map(found.example, range(len(found)))
         return sorted((one.images[0].path, one.question, one.answers) for one in asked)
@@ -136,7 +136,7 @@ def test_an_untrained_model_still_gives_records_that_fit(
 
 @pytest.mark.parametrize("family", ["florence2", "smolvlm", "llava", "qwen3_5", "paligemma"])
 def test_the_grammar_allows_every_token_that_trains(tiny, family):
-    encoder = loading.load_encoder(model_files.locate(str(tiny(family))))
+    encoder = pretrained.load_encoder(model_files.locate(str(tiny(family))))
     record = {
         "Größe €": 'A "b" 日本 \\ <loc_12>\n\x01',
         "n": -9.5,

@@ -28,7 +28,7 @@ from transformers import AutoModelForImageTextToText
 from vlm_ddp import export
 from vlm_ddp.dataset.example import IMAGE, Example
 from vlm_ddp.dataset.media.images import Picture
-from vlm_ddp.nets import loading, model_files
+from vlm_ddp.nets.loading import model_files, pretrained
 from vlm_ddp.parallel import layers
 
 NEWER = [family for family in ALL_FAMILIES if family not in FAMILIES]
@@ -135,8 +135,8 @@ def test_the_balancing_loss_is_that_of_the_plain_batch(tiny, docs, tmp_path, fam
 )
 def test_a_smaller_image_size_gives_fewer_tokens(tiny, family, size):
     def tokens(image_size):
-        options = loading.PromptOptions(image_size=image_size)
-        encoder = loading.load_encoder(model_files.locate(str(tiny(family))), options)
+        options = pretrained.PromptOptions(image_size=image_size)
+        encoder = pretrained.load_encoder(model_files.locate(str(tiny(family))), options)
         return len(encoder.largest_image.tokens)
 
     assert tokens(size) < tokens(None)
@@ -163,7 +163,7 @@ def test_real_templates_give_the_processors_ids(tiny, docs, tmp_path, family, te
     folder = shutil.copytree(tiny(family), tmp_path / "model")
     templates = Path(find_spec("trl").origin).with_name("chat_templates")
     shutil.copy(templates / f"{template}.jinja", folder / "chat_template.jinja")
-    encoder = loading.load_encoder(model_files.locate(str(folder)), loading.PromptOptions())
+    encoder = pretrained.load_encoder(model_files.locate(str(folder)), pretrained.PromptOptions())
     first, second = (Picture(str(docs / f"images/{n}.png")) for n in range(2))
     two_turns = ((IMAGE + "Who sent it?", "Amber Works"), (IMAGE + "And this?", "Birch"))
     for example in [

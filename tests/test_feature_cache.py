@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from support import FAMILIES, NO_DROPOUT, Parts, assert_same_weights, metrics, train, write_rows
 
 import data
-import models
-from vlm_ddp.nets import feature_cache, image_features, verify
+from vlm_ddp.nets import image_features
+from vlm_ddp.nets.sharing import feature_cache, towers
 
 
 def entries(cache):
@@ -20,21 +20,15 @@ def entries(cache):
 
 @pytest.fixture
 def looks(monkeypatch):
-    """How often a tower ran on an image of the data, after the check at the start."""
-    keys, run_frozen_parts = [], models.VLM.run_frozen_parts
+    """How often a tower ran on an image of the data, apart from the check's reference."""
+    keys, run_frozen_parts = [], towers.run_frozen_parts
 
     def counted(model, images):
-        keys.extend(image.key for image in images if image.key)
+        if model.level != "none":
+            keys.extend(image.key for image in images if image.key)
         return run_frozen_parts(model, images)
 
-    def uncounted(check, *arguments):
-        before, result = len(keys), choose(check, *arguments)
-        del keys[before:]
-        return result
-
-    choose = verify.Check.choose
-    monkeypatch.setattr(verify.Check, "choose", uncounted)
-    monkeypatch.setattr(models.VLM, "run_frozen_parts", counted)
+    monkeypatch.setattr(towers, "run_frozen_parts", counted)
     return keys
 
 
@@ -85,7 +79,7 @@ def test_images_that_will_not_come_again_and_a_tower_that_trains_are_not_cached(
         "--no-validation",
     )
     train(tiny("smolvlm"), docs, tmp_path / "tower", "--use-lora", "--lora-targets", "vision")
-    assert not entries(empty_cache)
+    assert len(entries(empty_cache)) == 1  # the check's image, which training meets again
 
 
 def test_past_the_budget_training_computes(tiny, docs, tmp_path, empty_cache):

@@ -21,8 +21,12 @@ import models
 from vlm_ddp.dataset.example import IMAGE, Example
 from vlm_ddp.dataset.media.images import Picture
 from vlm_ddp.inputs import micro_batch, packing
-from vlm_ddp.nets import attention, cpu, loading, model_files, random_models
+from vlm_ddp.nets import random_models
+from vlm_ddp.nets.check.gradients import Result, distance
 from vlm_ddp.nets.generation import generate
+from vlm_ddp.nets.loading import model_files, pretrained
+from vlm_ddp.nets.sharing import attention
+from vlm_ddp.nets.speed import cpu
 from vlm_ddp.parallel import layers
 
 
@@ -189,9 +193,10 @@ def test_a_chunked_loss_and_checkpointed_activations_change_nothing_even_with_dr
     assert small < large / 3
 
 
+@pytest.mark.parametrize("sharing", ["auto", "none"])
 @pytest.mark.parametrize("family", ALL_FAMILIES)
-def test_answers_equal_those_of_plain_generate(tiny, docs, family):
-    parts = Parts(tiny(family), docs, "--max-new-tokens", 8, generate=True)
+def test_answers_equal_those_of_plain_generate(tiny, docs, family, sharing):
+    parts = Parts(tiny(family), docs, "--max-new-tokens", 8, "--sharing", sharing, generate=True)
     net, (batch,) = parts.model.eval().net, parts.batches()
     with torch.no_grad():  # larger weights, so that answers differ between questions
         for parameter in parts.model.part("language").parameters():
@@ -234,11 +239,12 @@ def test_answers_equal_those_of_plain_generate(tiny, docs, family):
     "more", [(), ("--use-lora",), ("--freeze", "language")], ids=["full", "lora", "frozen"]
 )
 def test_bf16_stays_close_to_float32_and_trains_float32_weights(tiny, docs, family, more):
-    exact, _ = Parts(tiny(family), docs, *more).loss_and_gradients()
+    exact, exact_gradients = Parts(tiny(family), docs, *more).loss_and_gradients()
     parts = Parts(tiny(family), docs, *more, dtype=torch.bfloat16)
     with torch.autocast("cpu", torch.bfloat16):
         loss, gradients = parts.loss_and_gradients()
     assert abs(loss - exact) < 0.03
+    assert distance(Result(0, exact_gradients), Result(0, gradients)) < 0.05
     assert {gradient.dtype for gradient in gradients.values()} == {torch.float32}
 
 
@@ -266,24 +272,11 @@ def test_fast_dropout_drops_at_its_rate_keeps_the_mean_and_follows_the_seed():
     assert torch.equal(cpu.fast_dropout(values, 0.1), dropped)
 
 
-def test_bart_drops_the_same_tensors_with_the_fast_dropout_as_without(tiny, docs, monkeypatch):
-    def halve(values, p=0.5, training=True, **_):
-        return (
-            values * (1 - p * training) + p * training
-        )  # stands in for the random mask, and shows where it acts
-
-    monkeypatch.setattr(F, "dropout", halve)
-    monkeypatch.setattr(cpu, "fast_dropout", halve)
-    flags = ("--dropout", 0.3, "--attention", "eager", "--freeze", "vision")
-    hooked = Parts(tiny("florence2"), docs, *flags).loss_and_gradients()
-    monkeypatch.setattr(cpu, "use_in_bart", lambda layer: None)
-    torch.testing.assert_close(hooked, Parts(tiny("florence2"), docs, *flags).loss_and_gradients())
-
-
 def test_loading_prompts_and_generation_need_no_process_group_and_no_flags(tiny, docs):
     files = model_files.locate(str(tiny("smolvlm")))
-    encoder = loading.load_encoder(files, loading.PromptOptions(image_size=32))
-    model = loading.load_model(files, torch.float32, torch.device("cpu"))
+    encoder = pretrained.load_encoder(files, pretrained.PromptOptions(image_size=32))
+    model = pretrained.load_model(files, torch.float32, torch.device("cpu"))
+    model.set_level("prefix")
     picture = Picture(str(docs / "images/0.png"))
     example = Example((picture,), ((IMAGE + "Who sent it?", ""),), answers=())
     encoded = micro_batch.encode(encoder, 0, example, [encoder.open(picture)], False, 4)

@@ -11,8 +11,10 @@ from safetensors.torch import load_file, save_file
 from samples import write_reward
 from steps import assert_same_step, reloaded, watch
 from support import (
+    after_the_check,
     argv,
     assert_same_weights,
+    fail_all_but_single_examples,
     metrics,
     plain_inputs,
     read_rows,
@@ -24,7 +26,7 @@ from transformers import AutoTokenizer
 
 import evaluate
 from vlm_ddp.dataset import Options, sources
-from vlm_ddp.nets import image_features, verify
+from vlm_ddp.nets import image_features
 from vlm_ddp.tasklib import candidates, rewards
 from vlm_ddp.util import checkpoint_format
 
@@ -103,7 +105,7 @@ def test_a_step_equals_the_plain_computation(tiny, docs, tmp_path, words, beta, 
 
 
 def test_a_model_that_takes_one_sequence_at_a_time(tiny, docs, tmp_path, monkeypatch):
-    monkeypatch.setattr(verify.Check, "compare", lambda *_: ("padding changes it", ""))
+    fail_all_but_single_examples(monkeypatch)
     step = watch_grpo(tiny("smolvlm"), docs, tmp_path)
     assert {len(batch.inputs.ids) for batch in step.batches} == {1}
     assert_same_step(step, plain_loss(step), step.policy)
@@ -148,13 +150,7 @@ def test_groups_with_equal_rewards_count_but_are_not_computed(tiny, docs, tmp_pa
 
 def test_a_step_encodes_an_image_once_even_without_the_cache(tiny, docs, tmp_path, monkeypatch):
     compute = mock.Mock(wraps=image_features.compute)
-
-    def after_the_check(*args, choose=verify.Check.choose):
-        sharing = choose(*args)
-        monkeypatch.setattr(image_features, "compute", compute)
-        return sharing
-
-    monkeypatch.setattr(verify.Check, "choose", after_the_check)
+    after_the_check(monkeypatch, lambda: monkeypatch.setattr(image_features, "compute", compute))
     words = (*GRPO, *WHOLE_SET, "--reward", write_reward(tmp_path), "--beta", 0.1, "--use-lora")
     more = ("--max-steps", 1, "--no-validation", "--no-feature-cache")
     train(tiny("smolvlm"), docs, tmp_path / "run", *words, *more)

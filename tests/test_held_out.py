@@ -14,7 +14,7 @@ import data
 import evaluate
 from vlm_ddp import export
 from vlm_ddp.dataset.sources import Options
-from vlm_ddp.nets import downloads, model_files
+from vlm_ddp.nets.loading import downloads, model_files
 from vlm_ddp.util import checkpoint_format
 
 
@@ -164,11 +164,7 @@ def test_a_checkpoint_knows_its_questions_and_the_length_of_its_answers(tiny, do
             ["--model", str(tmp_path / "run"), "--image", rows[0]["image"]]
         )
     )
-    assert (
-        job.task.facts["max_new_tokens"]
-        > len(job.task.encoder.tokenizer("z " * 80).input_ids)
-        > 128
-    )
+    assert job.task.info.max_new_tokens > len(job.task.encoder.tokenizer("z " * 80).input_ids) > 128
     assert [question for question, _, _ in job.examples] == ["All of it?"]
     assert "Amber" not in (tmp_path / "run/epoch_2/README.md").read_text()
 

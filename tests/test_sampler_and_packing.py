@@ -14,8 +14,8 @@ from vlm_ddp.dataset import splits
 from vlm_ddp.dataset.index import ENTRY, Examples
 from vlm_ddp.inputs import packing
 from vlm_ddp.inputs.prompts import ANSWER, MEDIA, PROMPT, ImageInput, Tokens
-from vlm_ddp.nets import recurrent
-from vlm_ddp.nets.prefix import Tree
+from vlm_ddp.nets.sharing import recurrent
+from vlm_ddp.nets.sharing.prefix import Tree
 from vlm_ddp.run import Run
 
 GROUPS = st.lists(st.integers(0, 12), min_size=1, max_size=60)

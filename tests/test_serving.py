@@ -27,7 +27,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 import vlm_ddp
 from vlm_ddp.inputs import chat_defaults
-from vlm_ddp.nets import loading, model_files
+from vlm_ddp.nets.loading import model_files, pretrained
 
 WORDING = ("--prompt-template", 'Say "briefly": {question}\nNo more.')
 IMAGE = {"type": "image"}
@@ -114,9 +114,9 @@ def test_the_cards_client_extracts_the_records_that_the_checkpoint_does(
     train(tiny("smolvlm"), tmp_path / "records", tmp_path / "run", *more)
     merged = exported(tmp_path / "run", tmp_path / "merged")
 
-    remembered = model_files.locate(str(tmp_path / "run")).info
+    remembered = model_files.locate(str(tmp_path / "run")).info.to_json()
     assert {"schemas", "record_format"} <= remembered.keys()
-    assert remembered.items() <= model_files.locate(str(merged)).info.items()
+    assert remembered.items() <= model_files.locate(str(merged)).info.to_json().items()
     extract = card_client(merged, url, pages[0])["extract"]
     assert [extract([Image.open(page)]) for page in pages] == labels
     assert [record.values for record in vlm_ddp.load(merged).extract(pages)] == labels
@@ -135,13 +135,13 @@ def test_an_export_stops_where_we_do_and_keeps_the_models_markup(tiny, tmp_path)
     GenerationConfig(do_sample=True, temperature=0.7, eos_token_id=2).save_pretrained(base)
 
     merged = exported(base, tmp_path / "merged")
-    encoder = loading.load_encoder(model_files.locate(str(base)))
+    encoder = pretrained.load_encoder(model_files.locate(str(base)))
     ids = encoder.tokenizer("9.00<mask> , x<|im_end|>")["input_ids"]
     assert encoder.tokenizer.decode(ids, skip_special_tokens=True) == "9.00 , x"
     served = AutoTokenizer.from_pretrained(merged)
     assert served("9.00<mask> , x<|im_end|>")["input_ids"] == ids
     assert served.decode(ids, skip_special_tokens=True) == encoder.decode(ids) == "9.00<mask> , x"
-    assert loading.load_encoder(model_files.locate(str(merged))).control == encoder.control
+    assert pretrained.load_encoder(model_files.locate(str(merged))).control == encoder.control
 
     decoding = json.loads((merged / "generation_config.json").read_text())
     assert decoding["eos_token_id"] == [ids[-1]]

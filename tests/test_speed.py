@@ -2,20 +2,35 @@
 
 import copy
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
-from functools import partial
+from functools import partial, wraps
 from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
-from support import ALL_FAMILIES, FORKS, Parts, assert_equals_plain, finish, noise, start, train
+from support import (
+    ALL_FAMILIES,
+    FORKS,
+    MAIN_FAMILIES,
+    Parts,
+    assert_equals_plain,
+    finish,
+    noise,
+    start,
+    train,
+)
 from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import gpu_counts
-from vlm_ddp.nets import compiling, cpu, fused_lora, generation, gpu, model_files, recurrent
+from vlm_ddp.nets import generation, placing
+from vlm_ddp.nets.check import Check
+from vlm_ddp.nets.check.gradients import Result, distance
+from vlm_ddp.nets.check.sample import Sample
+from vlm_ddp.nets.loading import model_files
+from vlm_ddp.nets.sharing import recurrent, towers
+from vlm_ddp.nets.speed import compiling, cpu, fused_lora, gpu
 from vlm_ddp.parallel import layers
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -31,7 +46,7 @@ def test_a_fused_lora_layer_has_the_output_and_gradients_of_peft(bias, probabili
     if DEVICE == "cpu":
         plain[0].lora_dropout["default"] = cpu.Dropout(probability)
     fused = copy.deepcopy(plain.to(DEVICE))
-    fused_lora.use_in(fused)
+    fused_lora.speed_up(fused)
     inputs, weights = torch.randn(2, 5, 16, device=DEVICE), torch.randn(2, 5, 24, device=DEVICE)
 
     def results(layer):
@@ -51,10 +66,27 @@ def test_a_fused_lora_layer_has_the_output_and_gradients_of_peft(bias, probabili
 def test_what_speeds_a_gpu_up_keeps_the_plain_gradients(tiny, docs, family):
     parts = Parts(tiny(family), docs)
     expected = parts.loss_and_gradients()
-    gpu.speed_up(parts.model)
+    gpu.speed_ups(parts.model)
     torch.testing.assert_close(parts.loss_and_gradients(), expected, atol=1e-5, rtol=1e-4)
     kinds = {type(module).__name__ for module in parts.model.modules()}
     assert any(kind.endswith("Fused") for kind in kinds) == any("RMSNorm" in k for k in kinds)
+
+
+@pytest.mark.parametrize("family", MAIN_FAMILIES)
+def test_layer_norms_in_bf16_keep_the_gradients(tiny, docs, family):
+    parts = Parts(tiny(family), docs, "--use-lora", dtype=torch.bfloat16, speed_up=False)
+
+    def gradients():
+        with torch.autocast("cpu", torch.bfloat16):
+            return Result(0, parts.loss_and_gradients()[1])
+
+    expected = gradients()
+    gpu.speed_ups(parts.model)
+    narrow = [one for one in parts.model.modules() if type(one) is gpu.NarrowLayerNorm]
+    assert distance(expected, gradients()) < 0.03
+    for norm in narrow:  # to show that it is these that ran
+        norm.narrow_weight.zero_()
+    assert distance(expected, gradients()) > 0.1
 
 
 @pytest.mark.parametrize("family", ALL_FAMILIES)
@@ -71,7 +103,7 @@ def test_pixels_sent_as_bytes_become_those_of_the_processor(tiny, docs, family):
 @pytest.mark.parametrize("more", [("--use-lora",), ("--freeze", "vision")], ids=str)
 def test_a_frozen_tower_may_take_its_images_as_a_batch(tiny, docs, family, more, monkeypatch):
     parts = Parts(tiny(family), docs, *more)
-    monkeypatch.setattr(type(parts.model), "batches_frozen_tower", True)
+    monkeypatch.setattr(towers, "batches_frozen_tower", lambda model: True)
     assert_equals_plain(parts)
 
 
@@ -86,8 +118,8 @@ def test_layers_compile_without_a_break_and_never_again(tiny, docs, family, chec
     torch.compiler.reset()
     counters.clear()
     parts = Parts(tiny(family), docs, "--use-lora", "--compile", speed_up=False)
-    gpu.speed_up(parts.model)
-    fused_lora.use_in(parts.model)
+    gpu.speed_ups(parts.model)
+    fused_lora.speed_up(parts.model)
     expected = parts.loss_and_gradients()
     if checkpointing:
         layers.checkpoint_activations(parts.model)
@@ -111,7 +143,7 @@ def test_reading_tokens_eight_at_a_time_gives_the_same_answers(tiny, docs, tempe
 
     writing = generation.Writing([(n,) for n in batch.indices], batch.room, stop, sampling, None, 8)
     with torch.no_grad():
-        arguments = model.arguments(batch, batch.prompts, model.encode_images(batch))
+        _, arguments = placing.in_place(model, batch, batch.prompts, model.image_features(batch))
         generation.generate_packed(model, batch.prompts, arguments, writing, bool)
     for found, answer in zip(writing.answers, expected, strict=True):
         assert found.ids == answer.ids
@@ -119,14 +151,20 @@ def test_reading_tokens_eight_at_a_time_gives_the_same_answers(tiny, docs, tempe
 
 
 @pytest.mark.parametrize("family", ["florence2", "smolvlm", "qwen3_vl"])
-def test_the_check_runs_a_frozen_tower_once_for_an_image(tiny, docs, family):
+def test_the_check_runs_a_frozen_tower_once_on_each_side(tiny, docs, family, monkeypatch):
     parts = Parts(tiny(family), docs, "--use-lora")
     runs = []
     first_layer = layers.find(parts.model.part("vision"))[0]
-    first_layer.register_forward_hook(lambda *_: runs.append(1))
-    ranks = SimpleNamespace(autocast=nullcontext, any=bool)
-    found = parts.task.check_sharing(parts.model, parts.examples, ranks)
-    assert found["level"] == parts.model.family.highest_level and len(runs) == 1
+    forward = type(first_layer).forward
+
+    @wraps(forward)  # so that it is not taken for an edit
+    def counted(layer, *args, **kwargs):
+        runs.append(layer)
+        return forward(layer, *args, **kwargs)
+
+    monkeypatch.setattr(type(first_layer), "forward", counted)
+    verdict = Check(parts.model).on_prompts(Sample(parts.model, parts.encoder, parts.examples))
+    assert verdict.level == parts.model.family.highest_level and runs.count(first_layer) == 2
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen2_vl"])
@@ -146,7 +184,7 @@ def test_a_checkpoint_loads_each_weight_in_the_precision_that_it_has(tiny, docs,
 def test_recurrent_layers_stay_apart_when_hub_kernels_reset_their_forward(tiny, docs):
     parts = Parts(tiny("qwen3_5"), docs)
     for module in parts.model.modules():
-        if hasattr(module, "rows"):
+        if hasattr(module, "takes_rows"):
             del module.forward
     parts.model.train()
     assert_equals_plain(parts)

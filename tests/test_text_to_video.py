@@ -18,7 +18,7 @@ import evaluate
 from tasks import text_to_video
 from vlm_ddp import export, flags, tokenize_clips
 from vlm_ddp.dataset.sources import Options
-from vlm_ddp.nets import cpu
+from vlm_ddp.nets.speed import cpu
 from vlm_ddp.synthetic import shapes
 from vlm_ddp.tasklib import token_rows
 from vlm_ddp.tasklib.video_tokenizer import Layout, VideoTokenizer

@@ -29,7 +29,7 @@ from support import (
 import evaluate
 import train_ddp
 from vlm_ddp import flags
-from vlm_ddp.nets import adapters, model_files
+from vlm_ddp.nets.loading import adapters, model_files
 
 
 def test_a_run_writes_its_files_and_keys_and_validates_on_schedule(tiny, docs, tmp_path):

@@ -19,6 +19,7 @@ from vlm_ddp.dataset.media.images import Picture
 from vlm_ddp.dataset.media.video import Clip
 from vlm_ddp.dataset.sources import Options
 from vlm_ddp.nets.generation import generate
+from vlm_ddp.nets.sharing import towers
 from vlm_ddp.util.errors import BadRow
 
 VIDEO_FAMILIES = [
@@ -244,9 +245,9 @@ def test_a_row_with_an_image_and_a_video_must_say_which_it_means(clips):
 def test_other_frames_are_not_served_from_the_cache(tiny, clips, empty_cache):
     def features(frames):
         parts = Parts(tiny("qwen2_vl"), clips, "--use-lora", "--video-frames", frames)
-        parts.model.use_cache(parts.encoder.test_image, None, 1)
+        towers.use_cache(parts.model, parts.encoder.test_image, None, 1)
         parts.collator.last_epoch = 1
-        found = parts.model.encode_images(parts.batches([0])[0])
+        found = parts.model.encode_images(parts.batches([0])[0].images)
         parts.model.close()
         return found[0]["pooler_output.0"]
 

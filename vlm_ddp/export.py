@@ -5,8 +5,8 @@ python -m vlm_ddp.export model_checkpoints/NAME/epoch_3 --output merged
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from vlm_ddp.util.lazy import __lazy_modules__  # so that --help needn't wait for torch
 
@@ -15,7 +15,8 @@ from safetensors import SafetensorError
 
 from vlm_ddp import flags
 from vlm_ddp.dataset import ledger
-from vlm_ddp.nets import adapters, families, loading, model_files
+from vlm_ddp.nets import edits, families
+from vlm_ddp.nets.loading import adapters, model_files, pretrained
 from vlm_ddp.parallel import launch
 from vlm_ddp.run import checkpoints, serving, upload
 from vlm_ddp.util import checkpoint_format, console, storage
@@ -24,13 +25,12 @@ from vlm_ddp.util.errors import RunFailed, UserError, first_line, one_line_error
 
 def export(files: model_files.ModelFiles, output: Path, dtype: torch.dtype) -> list[str]:
     """Returns what keeps a server from giving the answers of `evaluate.py` to a plain request."""
-    info: dict[str, Any] = {"trained_from": files.root.public_name} | files.info
-    for key in ("base_model", "base_weights", "qlora"):  # these are about the adapter
-        info.pop(key, None)
+    info = replace(files.info, base_model=None, base_weights=None, qlora=False)  # of the adapter
+    info.trained_from = info.trained_from or files.root.public_name
     progress = {}
     if (files.folder / checkpoint_format.STATE).exists():
         progress = checkpoint_format.read_state(files.folder)["progress"]
-    if files.info.get("qlora"):  # scores on 4-bit weights are not those of the merged model
+    if files.info.qlora:  # scores on 4-bit weights are not those of the merged model
         progress["scores"] = {}
     with storage.drafted(output) as draft:
         draft.mkdir()  # before the work, in case it can't be made
@@ -41,7 +41,7 @@ def export(files: model_files.ModelFiles, output: Path, dtype: torch.dtype) -> l
         net = net.to(dtype)
         serving.state_ties(net)
         model_files.save(net, net.state_dict(), draft, info, dtype)
-        for file in files.folder.glob("task_*"):  # a task's head or tokenizer
+        for file in (*files.folder.glob("task_*"), *files.folder.glob(edits.FILE)):
             shutil.copyfile(file, draft / file.name)
         if (files.folder / ledger.FILE).exists():
             ledger.Ledger.read(files.folder).write(draft)
@@ -49,9 +49,9 @@ def export(files: model_files.ModelFiles, output: Path, dtype: torch.dtype) -> l
         if processor is None or any(draft.glob("task_*")):
             checkpoints.save_notes(processor, info, progress, draft)
             return ["No server runs this model's task. evaluate.py does."]
-        encoder = loading.load_encoder(files)
+        encoder = pretrained.load_encoder(files)
         limits = serving.limits(encoder, files.info, dtype)
-        info["server_limits"] = limits
+        info.server_limits = limits
         checkpoints.save_notes(processor, info, progress, draft)
         serving.write_defaults(draft, encoder, info)
     return limits
@@ -65,6 +65,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if output.is_file() or any(output.glob("*")):
             raise UserError(f"{output} exists; choose a new folder")
         files = model_files.locate(args.checkpoint)
+        if files.info.edits and not args.without_edits:
+            raise UserError(
+                f"{edits.lacking(files.info.edits)}, and plain `transformers` and servers would "
+                "answer without it. To write the weights all the same, pass --without-edits"
+            )
         repo = args.push_to_hub and upload.check_access(args.push_to_hub, args.public)
         try:
             limits = export(files, output.resolve(), getattr(torch, args.dtype))

@@ -218,6 +218,12 @@ def add_shared(parser: Parser) -> None:
         help="kernels that can isolate examples",
     )
     add(
+        "--speed-ups",
+        action=SWITCH,
+        default=True,
+        help="replace stock layers with faster ones that compute the same",
+    )
+    add(
         "--eval-batch-size",
         type=POSITIVE,
         default=128,
@@ -621,6 +627,11 @@ def export_parser(description: str | None = None) -> Parser:
         choices=("float32", "bfloat16", "float16"),
         default="float32",
         help="the others halve the size, and round away a part of what an adapter learnt",
+    )
+    add(
+        "--without-edits",
+        action="store_true",
+        help="write the weights although the model was trained with an edited forward pass",
     )
     add("--push-to-hub", metavar="REPO", help="also upload it")
     add("--public", action="store_true", help="allow that repository to be public")

@@ -5,6 +5,7 @@ It answers as `evaluate.py` does, but needs no process group and changes no glob
 
 import io
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,10 +19,14 @@ from vlm_ddp.dataset.media import images
 from vlm_ddp.dataset.rows import cells, records
 from vlm_ddp.dataset.rows.records import Question
 from vlm_ddp.inputs import Encoded, PromptEncoder, micro_batch, remembered
-from vlm_ddp.nets import Backbone, loading, model_files, speed
+from vlm_ddp.nets import Backbone, edits, speed
+from vlm_ddp.nets.check import Check
+from vlm_ddp.nets.check.sample import Sample
+from vlm_ddp.nets.loading import model_files, pretrained
 from vlm_ddp.parallel import machine
 from vlm_ddp.scoring import Line, answers
 from vlm_ddp.util import remote_code
+from vlm_ddp.util.checkpoint_info import Info
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import BadRow, UserError
 
@@ -30,6 +35,10 @@ PRECISIONS = ("auto", "bf16", "fp16", "fp32")
 # As in `evaluate.py`, a batch also ends at this many questions or tokens.
 MOST_QUESTIONS = 128
 MOST_TOKENS = 16384
+PASS_ITS_CLASS = (
+    "To run it with the edit, import `models` from the scripts that it trained with, and pass "
+    "model_class=models.VLM. Its run's folder has them, under scripts/"
+)
 
 
 @dataclass
@@ -67,11 +76,14 @@ def load(
     batch_size: int = 16,
     max_new_tokens: int | None = None,
     image_size: int | None = None,
+    speed_ups: bool = True,
+    model_class: type[Backbone] = Backbone,
 ) -> "Reader":
     """`model` is a run's folder, a checkpoint, an export or a Hub id.
 
     The default device is a GPU if there is one. A batch holds up to `batch_size` images. The answer
-    length and the image size default to those of training.
+    length and the image size default to those of training. A model that trained with an edited
+    forward pass needs `model_class=models.VLM`, from the scripts that have the edit.
     """
     if precision not in PRECISIONS:
         raise UserError(f"the precision {precision!r} is not one of {', '.join(PRECISIONS)}")
@@ -79,16 +91,28 @@ def load(
         raise UserError("batch_size, max_new_tokens and image_size must be at least 1")
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     # An adapter is drawn at random before its weights are read, which must not use up your seed.
-    with torch.random.fork_rng(devices=[]), remote_code.hub_kernels_blocked():
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),  # the check needs gradients
+        remote_code.hub_kernels_blocked(),
+    ):
         files = model_files.locate(os.fspath(model))
         if any(files.folder.glob("task_*")):  # a head for scores, or a tokenizer of clips
             raise UserError(f"{files.name} doesn't answer in text; use it through evaluate.py")
-        encoder = loading.load_encoder(files, loading.PromptOptions(image_size=image_size))
+        encoder = pretrained.load_encoder(files, pretrained.PromptOptions(image_size=image_size))
         files.download()
         dtype = machine.compute_dtype(precision, device)
-        backbone = loading.load_model(files, dtype, device, model_class=Backbone)
-    speed.speed_up(backbone, "auto")
-    limit = max_new_tokens or files.info.get("max_new_tokens", remembered.SHORTEST_LIMIT)
+        backbone = pretrained.load_model(files, dtype, device, model_class=model_class)
+        edits.require(backbone, files.info.edits, PASS_ITS_CLASS)
+        if speed_ups:
+            speed.speed_up(backbone)
+        check, verdict = Check(backbone), files.info.sharing
+        if not verdict or not check.holds(verdict):
+            verdict = check.on_prompts(Sample(backbone, encoder))
+    backbone.use(verdict)
+    for line in verdict.report:
+        log.info(line)
+    limit = max_new_tokens or files.info.max_new_tokens or remembered.SHORTEST_LIMIT
     return Reader(backbone, encoder, files.info, batch_size, limit)
 
 
@@ -101,9 +125,11 @@ class Reader:
 
     model: Backbone
     encoder: PromptEncoder
-    info: dict[str, Any]  # what the checkpoint remembers
+    info: Info  # what the checkpoint remembers
     batch_size: int
     max_new_tokens: int
+    # A tokenizer keeps the options of a call in itself, so threads take turns with it.
+    encoding: threading.Lock = field(default_factory=threading.Lock)
 
     def ask(
         self,
@@ -148,7 +174,9 @@ class Reader:
         waiting: list[tuple[Document, Example]] = []
         chunk: list[Encoded] = []
         for document in find_documents(inputs, by_page):
-            for example, encoded in self.encode(document, questions):
+            with self.encoding:
+                asked = list(self.encode(document, questions))
+            for example, encoded in asked:
                 if chunk and not self.fits([*chunk, encoded]):
                     yield from self.answer(chunk, waiting, len(questions))
                     chunk, waiting = [], []
@@ -167,10 +195,10 @@ class Reader:
                 f"{document.source or 'a document'} has {len(media)} pages, and this model takes "
                 f"{encoder.max_images} at once; pass by_page=True"
             )
-        keep_source = self.model.level == "none"
+        keep_source = self.model.level == "whole"
         opened = [encoder.open(one, one.digest(), keep_source=keep_source) for one in media]
         for question in questions:
-            example = documents.as_example(question, media, self.info.get("system") or "")
+            example = documents.as_example(question, media, self.info.system)
             encoded = micro_batch.encode(encoder, 0, example, opened, False, self.max_new_tokens)
             if encoded.shortened:
                 raise BadRow(
@@ -194,7 +222,7 @@ class Reader:
         model, encoder = self.model, self.encoder
         batch = micro_batch.assemble(encoder, model.level, chunk, False, self.max_new_tokens)
         examples = [example for _, example in waiting]
-        calibration = self.info.get("calibration")
+        calibration = self.info.calibration
         with torch.autocast(model.device.type, model.dtype, enabled=model.dtype != torch.float32):
             lines = answers.predict(model, batch.to(model.device), examples, encoder, calibration)
         for (document, _), line in zip(waiting, lines, strict=True):

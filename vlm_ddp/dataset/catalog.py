@@ -175,12 +175,10 @@ def for_scoring(
         raise UserError(f"{args.dataset} is a mixture; evaluate one of its datasets at a time")
     ledger = ledger_of(checkpoint, args.dataset, open_dataset)
     info = checkpoint_format.read_info(checkpoint)
-    options = Options.of(
-        args, checkpoint, ledger=ledger or Ledger(), schemas=info.get("schemas", {})
-    )
+    options = Options.of(args, checkpoint, ledger=ledger or Ledger(), schemas=info.schemas)
     dataset = open_dataset(args.dataset, options)
     examples = dataset.for_scoring(args.split)
-    its_own_data = info.get("dataset") == Path(args.dataset).name
+    its_own_data = info.dataset == Path(args.dataset).name
     if ledger is None and dataset.drawn and its_own_data:
         raise UserError(
             f"{args.model} has format 1 and doesn't know its training images, so no split can be "
@@ -195,7 +193,7 @@ def ledger_of(checkpoint: Path, dataset: str, open_dataset: Opener) -> Ledger | 
 
     Format 1 didn't store them. They are found again if its data is unchanged.
     """
-    if checkpoint_format.read_info(checkpoint).get("format") != 1:
+    if checkpoint_format.read_info(checkpoint).format != 1:
         return Ledger.read(checkpoint)
     if not (checkpoint / checkpoint_format.STATE).exists():
         return None

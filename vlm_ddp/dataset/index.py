@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -75,6 +76,10 @@ class Examples(Dataset):
     def example(self, index: int) -> Example:
         entry = self.index[index]
         return self.source(index).examples(int(entry["row"]))[entry["part"]]
+
+    def row(self, index: int) -> dict[str, Any]:
+        """The example's row as its file has it, with every column."""
+        return dict(self.source(index).rows[int(self.index["row"][index])])
 
     def where(self, index: int) -> str:
         return self.source(index).where(int(self.index["row"][index]))

@@ -17,6 +17,7 @@ from vlm_ddp.dataset.rows.columns import ROLES, Parser, Reading
 from vlm_ddp.dataset.schemas import Schema
 from vlm_ddp.flags import DEFAULT_RECORD_FORMAT
 from vlm_ddp.util import checkpoint_format
+from vlm_ddp.util.checkpoint_info import Info
 from vlm_ddp.util.errors import UserError
 
 
@@ -49,8 +50,8 @@ class Options:
         given = {name: getattr(args, name) for name in FLAGS if hasattr(args, name)}
         pairs = [pair.partition("=") for pair in args.columns]
         given["columns"] = {role.strip().lower(): column for role, _, column in pairs}
-        info = checkpoint_format.read_info(checkpoint) if checkpoint else {}
-        trained_format = info.get("record_format", DEFAULT_RECORD_FORMAT)
+        info = checkpoint_format.read_info(checkpoint) if checkpoint else Info()
+        trained_format = info.record_format or DEFAULT_RECORD_FORMAT
         given["record_format"] = getattr(args, "record_format", None) or trained_format
         return cls(**given, **others)
 

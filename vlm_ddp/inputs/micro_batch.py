@@ -19,6 +19,7 @@ from vlm_ddp.inputs.padding import Padded
 from vlm_ddp.inputs.prompts import FIXED, ImageInput, PromptEncoder, Tokens
 
 BLANK = Example((Picture(),), ((IMAGE + "Why?", ""),), ())
+type Inputs = Packed | Padded  # one row at the level `prefix`, or else a row for each sequence
 
 
 @dataclass
@@ -27,16 +28,33 @@ class MicroBatch:
 
     indices: list[int]  # of its examples in the dataset
     images: list[ImageInput] = field(default_factory=list)  # each distinct image once
-    inputs: Packed | Padded | None = None  # questions with their answers, for the loss
-    prompts: Packed | Padded | None = None  # questions alone, for generation
+    inputs: Inputs | None = None  # questions with their answers, for the loss
+    prompts: Inputs | None = None  # questions alone, for generation
     count: int = 0  # the terms of its summed loss: answer tokens, unless the task says otherwise
     room: list[int] = field(default_factory=list)  # the most tokens for each prompt's answer
     extra: Any = None  # a task's own tensor, or a second micro-batch
     epoch: int = 0
     stats: Counter[str] = field(default_factory=Counter)  # for the log
     error: str = ""  # names a bad row that may not be skipped
-    # In validation, what the loss has computed and the predictions can use again.
-    computed: dict[str, Any] = field(default_factory=dict)
+
+    def token_examples(self) -> Tensor:
+        """In the shape of `inputs.ids`: the index in the dataset of each token's example.
+
+        It is -1 for padding, for all up to the end of an example's last image, and for text that
+        several examples share. A task that sets `shares_text = False` has no such text.
+        """
+        assert self.inputs is not None
+        examples = torch.from_numpy(self.inputs.token_examples())
+        return examples.to(self.inputs.ids.device, non_blocking=True)
+
+    def answer_examples(self) -> Tensor:
+        """[answer tokens]: the index in the dataset of each one's example."""
+        assert self.inputs is not None
+        sequences = self.inputs.sequences
+        examples = [one.example for one in sequences for _ in range(one.trains.sum())]
+        return torch.tensor(examples, dtype=torch.long).to(
+            self.inputs.ids.device, non_blocking=True
+        )
 
     def to(self, device: torch.device) -> "MicroBatch":
         """The pixels stay behind. They only move if the feature cache doesn't have them."""
@@ -47,7 +65,7 @@ class MicroBatch:
             return with_tensors(value, lambda tensor: tensor.to(device, non_blocking=True))
 
         moved = {name: move(getattr(self, name)) for name in ("inputs", "prompts", "extra")}
-        return dataclasses.replace(self, **moved, computed={})
+        return dataclasses.replace(self, **moved)
 
     def pin_memory(self) -> "MicroBatch":  # `DataLoader` calls this
         return with_tensors(self, Tensor.pin_memory)
@@ -109,8 +127,8 @@ def fits(level: str, chunk: list[Encoded], examples: int, tokens: int, images: i
 
 
 def go_together(level: str, chunk: list[Encoded]) -> bool:
-    """At `none` the processor's tensors are stacked, which their shapes must allow."""
-    if level != "none":
+    """At `whole` the processor's tensors are stacked, which their shapes must allow."""
+    if level != "whole":
         return True
     sequences = [s for encoded in chunk for s in (*encoded.sequences, encoded.prompt) if s]
     layouts = [padding.layout(sequence.images) for sequence in sequences]
@@ -126,6 +144,8 @@ def size(level: str, chunk: list[Encoded]) -> tuple[int, int]:
         elif encoded.prompt:
             sequences.append(encoded.prompt)
     images = packing.distinct_images(sequences)
+    if level == "none":  # each is encoded once for every example
+        images = [image for sequence in sequences for image in sequence.images]
     tokens = sum(len(sequence.ids) for sequence in sequences)
     if level == "prefix":  # an image's tokens stand once in the row
         tokens -= sum(len(image.tokens) for sequence in sequences for image in sequence.images)
@@ -141,36 +161,46 @@ def assemble(
     generate: int,
     needs_image: bool = False,
     buckets: bool = False,
+    shares_text: bool = True,
 ) -> MicroBatch:
     """With an empty chunk, a dummy. `buckets` pads the loss's inputs to one of a few shapes."""
-    sequences = [sequence for encoded in chunk for sequence in encoded.sequences]
-    prompts = [encoded.prompt for encoded in chunk if encoded.prompt]
+    sequences, prompts = [], []
+    for number, encoded in enumerate(chunk):
+        suffix = f" in example {number}" if level == "none" else ""  # so no image is shared
+        sequences += [named(sequence, encoded.index, suffix) for sequence in encoded.sequences]
+        if encoded.prompt:
+            prompts.append(named(encoded.prompt, encoded.index, suffix))
     batch = MicroBatch([encoded.index for encoded in chunk])
     batch.images = packing.distinct_images(sequences + prompts)
     # A model that needs an image gets one, in a sequence without an answer.
     wants_image = (needs_image or not encoder.takes_text_alone) and not batch.images
     filler = [Tokens(np.full(2, encoder.pad_token), np.full(2, FIXED), images=[])]
-    if wants_image and (level == "none" or not chunk):
+    if wants_image and (level == "whole" or not chunk):
         filler = [encoder.prompt(BLANK, [encoder.blank_image])]
     if wants_image:
         batch.images = [encoder.blank_image]
 
-    def arranged(sequences: list[Tokens], for_generation: bool) -> Packed | Padded:
+    def arranged(sequences: list[Tokens], for_generation: bool) -> Inputs:
         rounded = buckets and not for_generation
         if level == "prefix":
             pad_token = encoder.pad_token if rounded else None
-            return packing.pack(sequences, batch.images, encoder.balances_experts, pad_token)
-        with_media = level == "none"
-        return padding.pad(sequences, batch.images, encoder, for_generation, with_media, rounded)
+            keep_last = encoder.balances_experts
+            return packing.pack(sequences, batch.images, keep_last, pad_token, shares_text)
+        style = padding.Style.of(encoder, for_generation, rounded and level != "whole")
+        padded = padding.pad(sequences, batch.images, style)
+        if level == "whole":
+            padded.media = padding.media_tensors(sequences, encoder, style.side)
+            padded.sequences = tuple(map(without_pixels, sequences))  # `media` has them
+        return padded
 
     if generate:
         batch.prompts = arranged(prompts or filler, for_generation=True)
         batch.room = [min(generate, encoder.room_after(prompt)) for prompt in prompts]
     if loss:
-        with_filler = not sequences or (wants_image and level == "none")
+        with_filler = not sequences or (wants_image and level == "whole")
         batch.inputs = arranged(sequences + filler if with_filler else sequences, False)
         batch.count = len(batch.inputs.targets)
-    if level == "none":  # `media` has them now
+    if level == "whole":
         batch.images = []
 
     batch.stats["examples"] = len(chunk)
@@ -180,3 +210,15 @@ def assemble(
     if tensors and chunk:
         batch.stats["real positions"], batch.stats["positions"] = tensors.positions_used()
     return batch
+
+
+def named(sequence: Tokens, example: int, suffix: str) -> Tokens:
+    """With its example's index, and with `suffix` after the key of each of its images."""
+    images = sequence.images
+    if suffix:
+        images = [dataclasses.replace(image, key=image.key + suffix) for image in images]
+    return dataclasses.replace(sequence, images=images, example=example)
+
+
+def without_pixels(sequence: Tokens) -> Tokens:
+    return dataclasses.replace(sequence, images=[])

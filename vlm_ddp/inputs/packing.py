@@ -17,8 +17,9 @@ queries, and their keys are a copy of the whole sequence:
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +56,19 @@ class Packed:
     lasts: Tensor  # [sequences], the last token of each
     answer_at: Tensor  # [answer tokens], the token that predicts each of...
     targets: Tensor  # [answer tokens]
+    rearrange: Callable[..., "Packed"]  # `pack`, with the same options
+
+    def token_examples(self) -> np.ndarray:
+        """[tokens]: see `MicroBatch.token_examples`."""
+        examples = np.full(len(self.ids), -1)
+        is_taken = np.zeros(len(self.ids), bool)
+        for sequence, path in zip(self.sequences, self.paths, strict=True):
+            owners = np.full(len(path), sequence.example)
+            owners[: sequence.prefix_length] = -1
+            is_shared = is_taken[path] & (examples[path] != owners)
+            examples[path] = np.where(is_shared, -1, owners)
+            is_taken[path] = True
+        return examples
 
     def positions_used(self) -> tuple[int, int]:
         """(real, all) token positions. The difference is padding."""
@@ -78,10 +92,12 @@ def pack(
     images: list[ImageInput],
     keep_last: bool = False,
     pad_token: int | None = None,
+    shares_text: bool = True,
 ) -> Packed:
     """An answer's last token predicts nothing, so it is only a target, unless `keep_last`.
 
-    With a `pad_token`, the row is padded to one of a few lengths, as CUDA graphs need.
+    With a `pad_token`, the row is padded to one of a few lengths, as CUDA graphs need. Without
+    `shares_text`, two questions that start with the same words each get their own copy of them.
     """
     inputs = [with_image_names(sequence, images) for sequence in sequences]
     trees: dict[str | int, list[int]] = {}
@@ -101,13 +117,14 @@ def pack(
         members.sort(key=lambda n: inputs[n].tolist())  # neighbours share the most
         previous = path = np.zeros(0, np.int64)
         for n in members:
-            shared = common_length(previous, inputs[n])
+            shareable = inputs[n] if shares_text else inputs[n][: sequences[n].prefix_length]
+            shared = common_length(previous, shareable)
             branch = length + np.arange(len(inputs[n]) - shared)
             path = paths[n] = np.concatenate([path[:shared], branch])
             if len(branch):
                 added.append(path)
             length += len(branch)
-            previous = inputs[n]
+            previous = shareable
         if not blocks or blocks[-1] + length - tree_start > BLOCK:
             blocks.append(0)
             leads.append(len(inputs[members[0]]))
@@ -141,6 +158,7 @@ def pack(
         lasts=torch.tensor(lasts),
         answer_at=joined([paths[n][places - 1] for n, places in enumerate(answers)]),
         targets=joined([sequences[n].ids[places] for n, places in enumerate(answers)]),
+        rearrange=partial(pack, keep_last=keep_last, pad_token=pad_token, shares_text=shares_text),
     )
 
 

@@ -1,7 +1,8 @@
-"""Put sequences into a padded batch, one row each, for the levels `features` and `none`."""
+"""Put sequences into a padded batch, one row each, for every level but `prefix`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -26,7 +27,17 @@ class Padded:
     answer_at: Tensor  # [answer tokens], the place in the flattened output that predicts each of...
     targets: Tensor  # [answer tokens]
     tail: int  # so many of the last columns hold all of `answer_at`
-    media: dict[str, Tensor] = field(default_factory=dict)  # at `none`: the processor's tensors
+    sequences: tuple[Tokens, ...]
+    rearrange: Callable[..., "Padded"]  # `pad`, in the same style
+    media: dict[str, Tensor] = field(default_factory=dict)  # at `whole`: the processor's tensors
+
+    def token_examples(self) -> np.ndarray:
+        """[sequences, tokens]: see `MicroBatch.token_examples`."""
+        examples = np.full(self.ids.shape, -1)
+        for row, sequence in zip(examples, self.sequences, strict=True):
+            length = len(sequence.ids) if self.decoder_ids is None else (~sequence.trains).sum()
+            row[sequence.prefix_length : length] = sequence.example
+        return examples
 
     def positions_used(self) -> tuple[int, int]:
         if self.decoder_ids is None:
@@ -34,24 +45,37 @@ class Padded:
         return int(self.real.sum()) + len(self.targets), self.ids.numel() + self.decoder_ids.numel()
 
 
-def pad(
-    sequences: Sequence[Tokens],
-    images: list[ImageInput],
-    encoder: PromptEncoder,
-    for_generation: bool,
-    with_media: bool = False,
-    buckets: bool = False,
-) -> Padded:
-    """With `buckets`, the rows are padded to one of a few widths, as CUDA graphs need."""
-    two_stacks = encoder.config.is_encoder_decoder
-    # A decoder-only model continues the last column, so its prompts must all end there.
-    side: Side = "left" if for_generation and not two_stacks else "right"
+@dataclass(frozen=True)
+class Style:
+    pad_token: int
+    side: Side
+    decoder_start: int | None  # of an encoder-decoder
+    marks_answers: bool  # the token types mark the answer, not the images
+    model_limit: int
+    buckets: bool  # the rows are padded to one of a few widths, as CUDA graphs need
+
+    @classmethod
+    def of(cls, encoder: PromptEncoder, for_generation: bool, buckets: bool) -> "Style":
+        two_stacks = encoder.config.is_encoder_decoder
+        return cls(
+            pad_token=encoder.pad_token,
+            # A decoder-only model continues the last column, so its prompts must all end there.
+            side="left" if for_generation and not two_stacks else "right",
+            decoder_start=encoder.decoder_start if two_stacks else None,
+            marks_answers=encoder.marks_answers,
+            model_limit=encoder.model_limit,
+            buckets=buckets,
+        )
+
+
+def pad(sequences: Sequence[Tokens], images: list[ImageInput], style: Style) -> Padded:
+    two_stacks = style.decoder_start is not None
 
     def stacked(rows: list[np.ndarray], filler: int) -> Tensor:
-        tensor = pad_sequence([torch.from_numpy(row) for row in rows], True, filler, side)
-        if buckets and not with_media:
+        tensor = pad_sequence([torch.from_numpy(row) for row in rows], True, filler, style.side)
+        if style.buckets:
             width = tensor.shape[1]
-            padded_width = min(bucket(width + 1), max(width, encoder.model_limit))
+            padded_width = min(bucket(width + 1), max(width, style.model_limit))
             tensor = F.pad(tensor, (0, padded_width - width), value=filler)
         return tensor
 
@@ -62,18 +86,19 @@ def pad(
 
     answers = [sequence.ids[sequence.trains] for sequence in sequences]
     decoder_ids = None
-    if two_stacks:  # the decoder reads the start token and all of an answer but its last token
-        shifted = [np.append(encoder.decoder_start, answer[:-1]) for answer in answers]
-        decoder_ids = stacked(shifted, encoder.pad_token)
+    if style.decoder_start is not None:
+        # The decoder reads the start token and all of an answer but its last token.
+        shifted = [np.append(style.decoder_start, answer[:-1]) for answer in answers]
+        decoder_ids = stacked(shifted, style.pad_token)
         predicts = torch.arange(decoder_ids.shape[1]) < torch.tensor([[len(a)] for a in answers])
     else:
         is_answer = stacked([sequence.trains for sequence in sequences], False)
         predicts = F.pad(is_answer[:, 1:], (0, 1))
 
-    types = [s.trains.astype(np.int64) if encoder.marks_answers else s.types for s in sequences]
+    types = [s.trains.astype(np.int64) if style.marks_answers else s.types for s in sequences]
     numbers = {image.key: number for number, image in enumerate(images)}
     return Padded(
-        ids=inputs([sequence.ids for sequence in sequences], encoder.pad_token),
+        ids=inputs([sequence.ids for sequence in sequences], style.pad_token),
         real=inputs([np.ones(len(sequence.ids), bool) for sequence in sequences], False),
         types=inputs(types, 0),
         decoder_ids=decoder_ids,
@@ -81,7 +106,8 @@ def pad(
         answer_at=predicts.flatten().nonzero()[:, 0],
         targets=torch.from_numpy(np.concatenate(answers)),
         tail=predicts.shape[1] - int(predicts.any(0).int().argmax()),
-        media=media_tensors(sequences, encoder, side) if with_media else {},
+        sequences=tuple(sequences),
+        rearrange=partial(pad, style=style),
     )
 
 
@@ -115,7 +141,7 @@ def marks_for(sequence: Tokens, name: str) -> Tensor:
 
 
 def layout(images: list[ImageInput]) -> object:
-    """At the level `none`, examples share a micro-batch if this is the same for them."""
+    """At the level `whole`, examples share a micro-batch if this is the same for them."""
     if len(images) == 1:
         return {name: tensor.shape[1:] for name, tensor in images[0].tensors.items()}
     return [image.key for image in images]

@@ -1,7 +1,5 @@
 """Pixels travel as bytes, a quarter of their size as floats, and are normalized on the device."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,15 +20,6 @@ def statistics(processor: Any) -> Tensor | None:
         return None
     both = [torch.tensor(value).expand(3) for value in (processor.image_mean, processor.image_std)]
     return torch.stack(both)[..., None] * (1.0 / processor.rescale_factor)
-
-
-@contextmanager
-def unnormalized(processor: Any) -> Iterator[None]:
-    processor.do_rescale = processor.do_normalize = False
-    try:
-        yield
-    finally:
-        processor.do_rescale = processor.do_normalize = True
 
 
 def normalized(pixels: Tensor, statistics: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """From an example to token ids: the prompt format, which tokens train, and the length limit."""
 
+import copy
 import inspect
 import math
 from abc import ABC, abstractmethod
@@ -7,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -84,6 +85,12 @@ class Tokens:
     kinds: np.ndarray
     images: list[ImageInput]
     cut: int = 0  # tokens that the length limit removed
+    example: int = -1  # its index in the dataset, once it is in a micro-batch
+
+    @property
+    def prefix_length(self) -> int:
+        """The tokens up to the end of its last image."""
+        return len(np.trim_zeros(self.kinds >= MEDIA, "b"))
 
     @property
     def trains(self) -> np.ndarray:
@@ -226,10 +233,19 @@ class PromptEncoder(ABC):
         statistics = pixel_bytes.statistics(self.processor.image_processor)
         if statistics is None:
             return self.process(image, key)
-        with pixel_bytes.unnormalized(self.processor.image_processor):
-            processed = self.process(image, key)
+        unnormalized = self.with_image_settings(do_rescale=False, do_normalize=False)
+        processed = unnormalized.process(image, key)
         processed.tensors["pixel_values"] = processed.tensors["pixel_values"].to(torch.uint8)
         return replace(processed, statistics=statistics)
+
+    def with_image_settings(self, **settings: Any) -> Self:
+        """A copy, since another thread may be using this one."""
+        encoder = copy.copy(self)
+        encoder.added_tokens = self.added_tokens  # or each copy would list them again
+        encoder.processor = copy.copy(self.processor)
+        encoder.processor.image_processor = copy.copy(self.processor.image_processor)
+        vars(encoder.processor.image_processor).update(settings)
+        return encoder
 
     @abstractmethod
     def process(self, image: Image.Image, key: str = "") -> ImageInput: ...

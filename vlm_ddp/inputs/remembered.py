@@ -1,7 +1,5 @@
 """What a checkpoint remembers of its prompts and of its training data."""
 
-from typing import Any
-
 import numpy as np
 
 from vlm_ddp.dataset import schemas, splits
@@ -10,37 +8,34 @@ from vlm_ddp.dataset.index import Examples
 from vlm_ddp.dataset.rows import records
 from vlm_ddp.inputs.prompts import PromptEncoder
 from vlm_ddp.inputs.without_chat import PlainEncoder
+from vlm_ddp.util.checkpoint_info import Info
 from vlm_ddp.util.errors import BadRow
 
 SHORTEST_LIMIT = 128  # tokens
 SAMPLE = 2000  # examples
 
 
-def facts(
-    train_set: Examples, encoder: PromptEncoder, max_new_tokens: int | None
-) -> dict[str, Any]:
+def of_training(train_set: Examples, encoder: PromptEncoder, max_new_tokens: int | None) -> Info:
     sample = readable(train_set, np.sort(splits.drawn_order(train_set)[:SAMPLE]))
     questions, system = usual_questions(train_set, sample)
-    known = encoder.settings() | {
-        "questions": questions,
-        "system": system,
-        "max_new_tokens": max_new_tokens or answer_limit(train_set, encoder),
-        "vocabulary": encoder.vocabulary,
-        # The model card needs the rest, to make plain `transformers` answer as we do.
-        "two_stacks": encoder.config.is_encoder_decoder,
-        "stop_tokens": sorted(encoder.stop),
-        "control_tokens": sorted(encoder.control),
-    }
-    trained_schemas = record_schemas(train_set, sample, questions)
-    if trained_schemas:
-        known["schemas"] = trained_schemas
-        known["record_format"] = train_set.sources[0].reading.record_format
-    if any(len(example.images) > 1 for example in sample.values()):
-        known["several_pages"] = True
+    info = Info(
+        **encoder.settings(),
+        questions=questions,
+        system=system,
+        max_new_tokens=max_new_tokens or answer_limit(train_set, encoder),
+        vocabulary=encoder.vocabulary,
+        schemas=record_schemas(train_set, sample, questions),
+        several_pages=any(len(example.images) > 1 for example in sample.values()),
+        two_stacks=encoder.config.is_encoder_decoder,
+        stop_tokens=sorted(encoder.stop),
+        control_tokens=sorted(encoder.control),
+    )
+    if info.schemas:
+        info.record_format = train_set.sources[0].reading.record_format
     if questions:
         before = system + "\n" if system and isinstance(encoder, PlainEncoder) else ""
-        known["prompt"] = before + "".join(piece.text for piece in encoder.ask(questions[0]))
-    return known
+        info.prompt = before + "".join(piece.text for piece in encoder.ask(questions[0]))
+    return info
 
 
 def record_schemas(

@@ -1,6 +1,9 @@
-"""Loading models and running them: families, generation, adapters, the feature cache."""
+"""Running a model: the steps of its forward pass, generation, and what an edit has changed.
+
+loading/ makes a model, sharing/ and speed/ make it faster, and check/ shows that it is the same.
+"""
 
 from vlm_ddp.nets.backbone import Backbone
-from vlm_ddp.nets.model_files import ModelFiles
+from vlm_ddp.nets.loading.model_files import ModelFiles
 
 __all__ = ["Backbone", "ModelFiles"]

@@ -15,7 +15,9 @@ from vlm_ddp.inputs.special_chats import Idefics2Encoder, OneVisionEncoder, OwnB
 from vlm_ddp.inputs.without_chat import FlorenceEncoder
 from vlm_ddp.util.errors import UserError
 
-LEVELS = ("prefix", "features", "none")  # what is shared between an image's questions
+# What is shared between an image's questions. At `whole` nothing is, and the model can't even be
+# run step by step: it gets the processor's tensors, and returns logits.
+LEVELS = ("prefix", "features", "none", "whole")
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ FAMILIES = {
     "emu3": Family(encoder=OwnBosEncoder),
     "molmo2": Family(encoder=OwnBosEncoder),
     "mllama": Family(
-        highest_level="none",
+        highest_level="whole",
         why_no_higher="it sees images by cross-attention",
         encoder=OwnBosEncoder,
     ),
@@ -83,7 +85,7 @@ def of(config: PretrainedConfig) -> Family:
     model_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     arguments = inspect.signature(model_class.forward).parameters if model_class else None
     if arguments and "mm_encoder_outputs" not in arguments:
-        return Family(highest_level="none", why_no_higher="its `forward` takes no image features")
+        return Family(highest_level="whole", why_no_higher="its `forward` takes no image features")
     if config.is_encoder_decoder:
         return Family(highest_level="features", why_no_higher="it is an encoder-decoder")
     if getattr(config.get_text_config(), "attention_chunk_size", None):

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import wraps
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
-from transformers import GenerationConfig
-from transformers.modeling_outputs import BaseModelOutput
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 
 from vlm_ddp.inputs import MicroBatch
 from vlm_ddp.inputs.packing import Packed
-from vlm_ddp.nets import attention, model_files, prefix
+from vlm_ddp.nets import placing, views
 from vlm_ddp.nets.backbone import Backbone
+from vlm_ddp.nets.loading import model_files
+from vlm_ddp.nets.sharing import attention, prefix
 
 READ_EVERY = 8  # tokens. Reading them from a GPU waits for it
 type Seed = tuple[int, ...]
@@ -62,6 +65,7 @@ class Writing:
     sampling: Sampling
     allowed: Allowed | None
     read_every: int
+    is_interrupted: Callable[[], bool] = bool  # then every answer ends where it is
 
     def __post_init__(self) -> None:
         self.answers = [Answer() for _ in self.room]
@@ -71,7 +75,9 @@ class Writing:
 
     def is_open(self, n: int) -> bool:
         ids = self.answers[n].ids
-        return not ids or (ids[-1] not in self.stop and len(ids) < self.room[n])
+        if not ids:
+            return True
+        return ids[-1] not in self.stop and len(ids) < self.room[n] and not self.is_interrupted()
 
     def choose(self, logits: Tensor) -> Tensor:
         logprobs = logits.float().log_softmax(-1)
@@ -115,6 +121,7 @@ def generate(
     any_rank: Callable[[bool], bool] | None = None,
     allowed: Allowed | None = None,
     seeds: Sequence[Seed] | None = None,
+    is_interrupted: Callable[[], bool] = bool,
 ) -> list[Answer]:
     """An answer for each prompt. `seeds` has one for each, by default its example's index.
 
@@ -126,16 +133,17 @@ def generate(
     needs_each_token = allowed is not None or any_rank is not None
     read_every = READ_EVERY if model.device.type == "cuda" and not needs_each_token else 1
     if batch.indices:
-        writing = Writing(seeds, batch.room, stop, sampling, allowed, read_every)
+        writing = Writing(seeds, batch.room, stop, sampling, allowed, read_every, is_interrupted)
     else:  # a dummy has one row
         writing = Writing([(0,)], [1], stop, sampling, None, read_every)
 
     with sdpa_kernel(attention.WITHOUT_CUDNN):
-        arguments = model.arguments(batch, batch.prompts, model.encode_images(batch))
-        if isinstance(batch.prompts, Packed):
-            generate_packed(model, batch.prompts, arguments, writing, any_rank or bool)
+        features = model.image_features(batch)
+        prompts, arguments = placing.in_place(model, batch, batch.prompts, features)
+        if isinstance(prompts, Packed):
+            generate_packed(model, prompts, arguments, writing, any_rank or bool)
         else:
-            generate_padded(model, batch, arguments, writing, synced=any_rank is not None)
+            generate_padded(model, arguments, writing, synced=any_rank is not None)
     return writing.answers[: len(batch.indices)]
 
 
@@ -147,10 +155,12 @@ def generate_packed(
     any_rank: Callable[[bool], bool],
 ) -> None:
     """An answer leaves the batch when it is seen to have ended."""
-    decoding = prefix.decoding(model.net, prompts, arguments)
+    decoding = prefix.decoding(
+        model.language_model, prefix.new_cache(model.net), prompts, arguments
+    )
     hidden = next(decoding)
     while True:
-        tokens = writing.choose(model.logits(hidden))
+        tokens = writing.choose(model.head(hidden))
         open_rows = [row for row, n in enumerate(writing.rows) if writing.is_open(n)]
         if not any_rank(bool(open_rows)):
             return
@@ -160,29 +170,40 @@ def generate_packed(
         hidden = decoding.send((kept, tokens[kept]))
 
 
-def encoded_prompts(
-    model: Backbone, batch: MicroBatch, arguments: dict[str, Any]
-) -> dict[str, Any]:
+def encoded_prompts(model: Backbone, arguments: dict[str, Any], synced: bool) -> dict[str, Any]:
     """An encoder-decoder's `generate` starts from its encoder's output, which the loss may have."""
-    mask = arguments["attention_mask"]
-    has_same_prompts = batch.inputs and batch.prompts and batch.inputs.ids.equal(batch.prompts.ids)
-    if "encoded" in batch.computed and has_same_prompts:
-        output = BaseModelOutput(batch.computed["encoded"])
-    else:
-        encoder = model.part("language").get_submodule("encoder")
-        output = encoder(inputs_embeds=arguments["inputs_embeds"], attention_mask=mask)
-    return {"encoder_outputs": output, "attention_mask": mask}
+    embeddings, mask = arguments["inputs_embeds"], arguments["attention_mask"]
+    earlier_embeddings, encoded = (model.memory or {}).get("encoder", (None, None))
+    is_known = earlier_embeddings is not None and earlier_embeddings.equal(embeddings)
+    if synced or not is_known:  # all ranks must run a sharded encoder, so none may skip it
+        any_token = torch.zeros_like(mask[:, :1])
+        output = model.language_model(**arguments, decoder_input_ids=any_token, use_cache=False)
+        encoded = output.encoder_last_hidden_state
+    return {"encoder_outputs": BaseModelOutput(encoded), "attention_mask": mask}
+
+
+def in_steps(model: Backbone) -> PreTrainedModel:
+    """A view of the library's model whose `forward` takes our steps, for its `generate` to call."""
+    net = views.without_hooks(model.net)  # the head calls those
+
+    @wraps(net.forward)
+    def forward(**arguments: Any) -> CausalLMOutputWithPast:
+        arguments.pop("logits_to_keep", None)
+        output = model.language_model(**arguments)
+        logits = model.head(output.last_hidden_state[:, -1])
+        return CausalLMOutputWithPast(logits=logits[:, None], cache=output.cache)
+
+    net.forward = forward
+    return net
 
 
 def generate_padded(
-    model: Backbone, batch: MicroBatch, arguments: dict[str, Any], writing: Writing, synced: bool
+    model: Backbone, arguments: dict[str, Any], writing: Writing, synced: bool
 ) -> None:
     """The model's own `generate`. We choose each token, and say when each answer has ended."""
     longest = max(writing.room)
     if "inputs_embeds" in arguments and model.net.config.is_encoder_decoder:
-        if synced:  # all ranks must run a sharded encoder, so none may skip it
-            batch.computed.pop("encoded", None)
-        arguments = encoded_prompts(model, batch, arguments)
+        arguments = encoded_prompts(model, arguments, synced)
     settings = model_files.greedy_decoding(model.net, longest).to_diff_dict()
     start = settings.pop("forced_bos_token_id", None)  # Florence-2's answers open with it
     if start is not None:
@@ -201,11 +222,9 @@ def generate_padded(
 
     names = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
     kept = {name: settings.get(name) for name in names}
-    own_settings = model.net.generation_config  # whose beams and bans would fill in for ours
-    model.net.generation_config = GenerationConfig(**kept, max_new_tokens=longest + 1)
-    try:
-        model.net.generate(
-            **arguments, logits_processor=[choose], stopping_criteria=[ended], synced_gpus=synced
-        )
-    finally:
-        model.net.generation_config = own_settings
+    net = views.of(model.net) if model.level == "whole" else in_steps(model)
+    # The beams and bans of its own settings would fill in for ours.
+    net.generation_config = GenerationConfig(**kept, max_new_tokens=longest + 1)
+    net.generate(
+        **arguments, logits_processor=[choose], stopping_criteria=[ended], synced_gpus=synced
+    )

@@ -1,6 +1,7 @@
 """An image's features, from the model's own `get_image_features`, and how they go back in."""
 
 import inspect
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -60,12 +61,14 @@ def before_projector(
 ) -> Features:
     """What the projector would be given. The projector itself doesn't run."""
     given: Features = {}
+    thread = threading.get_ident()
 
     def stop(module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        given["projector_input"] = arguments[0]
-        raise Reached
+        if threading.get_ident() == thread:
+            given["projector_input"] = arguments[0]
+            raise Reached
 
-    with projector.register_forward_pre_hook(stop), suppress(Reached):
+    with projector.register_forward_pre_hook(stop, prepend=True), suppress(Reached):
         compute(net, images)
     return given
 
@@ -125,10 +128,10 @@ def join(parts: list[Features]) -> BaseModelOutputWithPooling:
 
 
 def concatenated(tensors: list[Tensor]) -> Tensor:
-    """Clips of unequal length, each [1, tokens, width], become one. A model only reads the rows."""
+    """Those of unequal length become [tokens, 1, width]. A model only reads the rows."""
     if len({tensor.shape[1:] for tensor in tensors}) == 1:
         return torch.cat(tensors)
-    return torch.cat([tensor.flatten(0, -2) for tensor in tensors])[None]
+    return torch.cat([tensor.flatten(0, -2) for tensor in tensors])[:, None]
 
 
 def as_arguments(

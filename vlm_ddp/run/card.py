@@ -9,26 +9,27 @@ from typing import Any
 import jinja2
 
 from vlm_ddp.dataset.rows import records
-from vlm_ddp.nets.trainable import PROJECTORS, TOWERS
+from vlm_ddp.nets.loading.trainable import PROJECTORS, TOWERS
 from vlm_ddp.util.checkpoint_format import read_json
+from vlm_ddp.util.checkpoint_info import Info
 
 # The settings of an image processor that `inputs/resolution.py` changes.
 SIZES = ("size", "max_image_size", "max_soft_tokens", "min_patches", "max_patches")
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values of its --max-lora-rank
 
 
-def write(folder: Path, info: dict[str, Any], step: int | None, scores: dict[str, float]) -> None:
+def write(folder: Path, info: Info, step: int | None, scores: dict[str, float]) -> None:
     def has(pattern: str) -> bool:
         return any(folder.glob(pattern))
 
     def worded(question: str) -> str:
-        text = info.get("prompt_template", "{question}").replace("{question}", question, 1)
-        if info.get("system") and not has("chat_template.*"):
-            return f"{info['system']}\n{text}"
+        text = (info.prompt_template or "{question}").replace("{question}", question, 1)
+        if info.system and not has("chat_template.*"):
+            return f"{info.system}\n{text}"
         return text
 
     sees = has("*processor_config.json")
-    question = (info.get("questions") or ["What is the total?"])[0]
+    question = (info.questions or ["What is the total?"])[0]
     values = {
         "adapter": has("adapter_config.json"),
         "sees": sees,
@@ -47,16 +48,19 @@ def write(folder: Path, info: dict[str, Any], step: int | None, scores: dict[str
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
     environment.filters["python"] = as_python
-    text = environment.get_template("card.txt").render(values | info, step=step, scores=scores)
+    values |= info.to_json()
+    text = environment.get_template("card.txt").render(
+        values, edits=info.edits, step=step, scores=scores
+    )
     (folder / "README.md").write_text(text, encoding="utf-8")
 
 
-def for_servers(folder: Path, info: dict[str, Any]) -> dict[str, Any]:
+def for_servers(folder: Path, info: Info) -> dict[str, Any]:
     """What a client or a server's command line has to repeat from the files."""
     images = read_json(folder / "processor_config.json").get("image_processor", {})
     size = images.get("size") or {}
     values: dict[str, Any] = {}
-    if info.get("image_fit") == "pad":
+    if info.image_fit == "pad":
         values["grey"] = tuple(int(255 * value) for value in images["image_mean"])
     if (folder / "adapter_config.json").exists():
         adapter = read_json(folder / "adapter_config.json")

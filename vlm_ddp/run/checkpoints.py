@@ -6,6 +6,7 @@ import uuid
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,30 +15,25 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 from torch.distributed.checkpoint import CheckpointException
 
-from vlm_ddp.nets import Backbone, ModelFiles, adapters, model_files
+from vlm_ddp.nets import Backbone, ModelFiles, edits
+from vlm_ddp.nets.loading import adapters, model_files
 from vlm_ddp.parallel import sharding
 from vlm_ddp.run import card
 from vlm_ddp.util import checkpoint_format, storage
 from vlm_ddp.util.checkpoint_format import FORMAT, INFO, OPTIMIZER, STATE
+from vlm_ddp.util.checkpoint_info import Info
 from vlm_ddp.util.errors import RunFailed, first_line
 
 
-def model_info(args: Namespace, start: ModelFiles, settings: dict[str, Any]) -> dict[str, Any]:
-    """What a checkpoint says about itself to whoever loads it."""
-    info = {
-        "trained_from": start.info.get("trained_from") or start.root.public_name,
-        "dataset": Path(args.dataset).name,
-        **settings,
-    }
-    if args.task:
-        info["task"] = args.task
-    if args.qlora:
-        info["qlora"] = True
+def with_origin(info: Info, args: Namespace, start: ModelFiles) -> Info:
+    """What the task remembers, and where the model came from."""
+    info = replace(info, dataset=Path(args.dataset).name, task=args.task, qlora=args.qlora)
+    info.trained_from = start.info.trained_from or start.root.public_name
     if args.use_lora:
-        info["base_weights"] = start.root.fingerprint()
+        info.base_weights = start.root.fingerprint()
     if args.use_lora and start.root.converted:
         # For plain peft, an adapter names the copy in the cache. We can make that again from this.
-        info["base_model"] = start.root.name
+        info.base_model = start.root.name
     return info
 
 
@@ -76,15 +72,13 @@ def writing(folder: Path, state: str) -> Iterator[Path | None]:
             storage.discard(draft)
 
 
-def save_model(
-    model: Backbone, base: ModelFiles, info: dict[str, Any], step: int, folder: Path
-) -> None:
+def save_model(model: Backbone, base: ModelFiles, info: Info, step: int, folder: Path) -> None:
     """All ranks call this, since sharded weights are gathered. The first one writes."""
     if model.lora:
         tensors = adapters.tensors(model.net, model.lora)
     else:
         tensors = model.net.state_dict(keep_vars=True)
-    tensors = sharding.gathered(tensors)
+    tensors = sharding.gathered(tensors | edits.own_tensors(model))
     dist.all_reduce(torch.zeros(1))  # a barrier: every rank has written its optimizer state
     if dist.get_rank() != 0:
         return
@@ -99,6 +93,7 @@ def save_model(
                 f"{name} is not finite after step {step}, so it was not saved. Resume with a "
                 "lower --lr"
             )
+    edits.save({name: tensors.pop(name) for name in model.own_weights}, folder)
     tensors = model_files.save_head(tensors, folder)
     if model.lora:
         adapters.save(tensors, model.lora, base, folder)
@@ -106,18 +101,17 @@ def save_model(
         model_files.save(model.net, tensors, folder, info)
 
 
-def save_notes(
-    processor: Any, info: dict[str, Any], progress: dict[str, Any], folder: Path
-) -> None:
+def save_notes(processor: Any, info: Info, progress: dict[str, Any], folder: Path) -> None:
     if processor:
         processor.save_pretrained(folder)
-    (folder / INFO).write_text(json.dumps({"format": FORMAT} | info, indent=1))
+    stored = {"format": FORMAT} | info.to_json()
+    (folder / INFO).write_text(json.dumps(stored, indent=1))
     card.write(folder, info, progress.get("step"), progress.get("scores", {}))
 
 
-def add_to_info(folder: Path, more: dict[str, Any]) -> None:
-    info = checkpoint_format.read_info(folder) | more
-    storage.write_text(folder / INFO, json.dumps(info, indent=1))
+def add_calibration(folder: Path, calibration: dict[str, Any]) -> None:
+    info = replace(checkpoint_format.read_info(folder), calibration=calibration)
+    storage.write_text(folder / INFO, json.dumps(info.to_json(), indent=1))
 
 
 def prune(run: Path, keep: int, full_model: bool) -> None:

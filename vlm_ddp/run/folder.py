@@ -10,6 +10,7 @@ import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from vlm_ddp import flags
 from vlm_ddp.dataset import Examples, revisions
 from vlm_ddp.dataset.ledger import Ledger
-from vlm_ddp.nets import Backbone, ModelFiles, trainable, verify
+from vlm_ddp.nets import Backbone, ModelFiles, speed
+from vlm_ddp.nets.loading import trainable
 from vlm_ddp.parallel import Ranks, launch, sharding
 from vlm_ddp.run import checkpoints, housekeeping, optimizer_state, resuming, upload
 from vlm_ddp.run.progress import Progress
 from vlm_ddp.scoring import Scores, confidence
 from vlm_ddp.util import checkpoint_format, console, extras, parsing
+from vlm_ddp.util.checkpoint_info import Info, Verdict
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import UserError
 
@@ -49,10 +52,12 @@ class Run(Progress):
         self.ledger = Ledger()  # the images that have trained, and the held-out ones
         self.data_format = 2  # a run that began in format 1 goes on reading its rows as it did
         self.own_weights: ModelFiles | None = None
+        self.stored_verdict: Verdict | None = None  # of the check at an earlier start
         if checkpoint:
             self.saved = checkpoint_format.read_state(checkpoint)
             self.load_json(self.saved["progress"])
             self.ledger = Ledger.read(checkpoint)
+            self.stored_verdict = checkpoint_format.read_info(checkpoint).sharing
             self.data_format = self.saved.get("data_format", 1)
             self.own_weights = resuming.own_weights(args, checkpoint, self.saved)
 
@@ -104,11 +109,11 @@ class Run(Progress):
         return run
 
     def adopt(
-        self, start: ModelFiles, train_set: Examples, settings: dict[str, Any], processor: Any
+        self, start: ModelFiles, train_set: Examples, info: Info, processor: Any
     ) -> ModelFiles:
         """Download the weights, and refuse a resume that would be another run.
 
-        Each checkpoint gets the `settings` and the `processor`. Returns the weights to load.
+        Each checkpoint gets the `info` and the `processor`. Returns the weights to load.
         """
         args = self.args
         sharding.check(start.config(), launch.world_size(args.nproc), args.tensor_parallel)
@@ -119,7 +124,7 @@ class Run(Progress):
         self.revisions = revisions.pinned()
         self.processor = processor
         self.base = start.root
-        self.info = checkpoints.model_info(args, start, settings)
+        self.info = checkpoints.with_origin(info, args, start)
         if self.own_weights:
             self.identity = {"model": self.saved["identity"]["model"]}
         else:
@@ -127,16 +132,10 @@ class Run(Progress):
         self.identity["dataset"] = train_set.identity()
         if not self.checkpoint:
             return start
-        task_flags = settings.get("task_flags", {})
+        task_flags = info.task_flags
         resuming.refuse_another_run(args, self.checkpoint, self.saved, self.identity, task_flags)
         self.ledger.check_unchanged(train_set)
         return start.continued_in(self.checkpoint, args.use_lora)
-
-    def known_sharing(self) -> dict[str, Any] | None:
-        """What the check at the start found, if this resumes a run with the same --sharing."""
-        same = self.saved.get("settings", {}).get("sharing") == self.args.sharing
-        sharing = self.saved.get("sharing")
-        return sharing if same and verify.still_holds(sharing) else None
 
     def last_epoch(self) -> int:
         """The epoch that the last step lies in, counted from 0."""
@@ -164,9 +163,10 @@ class Run(Progress):
         self.last_saved = time.time()
 
         console.setup(speaks=ranks.first, file=self.folder / "train.log")
-        log.info(f"Run {args.run_name}: {args.model or self.info['trained_from']} on {ranks}.")
+        log.info(f"Run {args.run_name}: {args.model or self.info.trained_from} on {ranks}.")
         log.info(f"Parameters that train: {trainable.summary(model.net, model.parts)}.")
-        for line in self.info["sharing"].get("report", ()):
+        assert self.info.sharing
+        for line in (*speed.describe(model), *self.info.sharing.report):
             log.info(line)
         steps = f"{self.total_steps:,} steps of {self.global_batch}"
         log.info(f"Data: {train_set.describe()}, in {steps}.")
@@ -282,7 +282,6 @@ class Run(Progress):
             "settings": flags.settings(self.args),
             "identity": self.identity,
             "revisions": self.revisions,
-            "sharing": self.info.get("sharing"),
             "data_format": self.data_format,
             "optimizer": optimizer_state.kind(optimizer),
             "total_steps": self.total_steps,
@@ -291,18 +290,18 @@ class Run(Progress):
         }
         whole_epoch = self.ends_epoch and not self.validation_due
         folder = self.folder / (f"epoch_{self.epoch}" if whole_epoch else f"step_{self.step}")
-        calibrated = {}
-        if self.calibration and self.validated_step == self.step:  # else it is for other weights
-            calibrated["calibration"] = self.calibration
+        # An earlier validation's is for other weights.
+        calibration = self.calibration if self.validated_step == self.step else None
+        info = replace(self.info, calibration=calibration)
         with checkpoints.writing(folder, json.dumps(state, indent=1)) as draft:
             if draft:
                 optimizer_state.save(model, optimizer, extra_state, draft)
                 checkpoints.save_model(model, self.base, self.info, self.step, draft)
             if draft and dist.get_rank() == 0:
                 self.ledger.write(draft)
-                checkpoints.save_notes(self.processor, self.info | calibrated, progress, draft)
-            elif calibrated and dist.get_rank() == 0:  # it was saved before its validation
-                checkpoints.add_to_info(folder, calibrated)
+                checkpoints.save_notes(self.processor, info, progress, draft)
+            elif calibration and dist.get_rank() == 0:  # it was saved before its validation
+                checkpoints.add_calibration(folder, calibration)
         if dist.get_rank() == 0:
             checkpoints.prune(self.folder, self.args.keep_checkpoints, not self.args.use_lora)
         self.last_saved = time.time()

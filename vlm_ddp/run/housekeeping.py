@@ -13,7 +13,8 @@ from typing import Any
 import yaml
 
 from vlm_ddp import flags
-from vlm_ddp.nets import ModelFiles, downloads
+from vlm_ddp.nets import ModelFiles
+from vlm_ddp.nets.loading import downloads
 from vlm_ddp.util import checkpoint_format, scripts_folder, storage
 from vlm_ddp.util.checkpoint_format import KEPT_BASE, OPTIMIZER, STATE
 from vlm_ddp.util.console import log
@@ -85,7 +86,7 @@ def keep_base(folder: Path, base: ModelFiles) -> ModelFiles:
     Links keep it.
     """
     is_checkpoint = (base.folder / STATE).exists() or base.folder.name == KEPT_BASE
-    if not is_checkpoint or not base.info:
+    if not is_checkpoint or not base.info.format:
         return base
     place = (folder / KEPT_BASE).resolve()
     kept = ModelFiles(str(place), place, info=base.info)

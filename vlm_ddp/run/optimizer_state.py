@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from vlm_ddp.nets import Backbone, model_files
+from vlm_ddp.nets import Backbone
+from vlm_ddp.nets.loading import model_files
 from vlm_ddp.run.optimizers import local_optimizer, parameters_of
 from vlm_ddp.util import storage
 from vlm_ddp.util.checkpoint_format import OPTIMIZER
@@ -31,7 +32,7 @@ def kind(optimizer: Optimizer) -> str:
 def held_parameters(model: Backbone, optimizer: Optimizer) -> dict[str, Any]:
     """Those whose state this rank holds. Names are the same in every layout, as places aren't."""
     held = set(map(id, parameters_of(local_optimizer(optimizer))))
-    return {name: value for name, value in model.net.named_parameters() if id(value) in held}
+    return {name: value for name, value in model.named_weights() if id(value) in held}
 
 
 def save(

@@ -22,7 +22,7 @@ def parameter_groups(model: Backbone, args: Namespace) -> list[dict[str, Any]]:
     """A group at --lr comes first if there is one. Its learning rate is the one that is logged."""
     rates = {"language": args.lr, "projector": args.projector_lr, "vision": args.vision_lr}
     groups: dict[Any, dict[str, Any]] = {}
-    for name, parameter in model.net.named_parameters():
+    for name, parameter in model.named_weights():
         if not parameter.requires_grad:
             continue
         lr = rates[model.parts.of(name)]

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from vlm_ddp import flags
-from vlm_ddp.nets import ModelFiles, model_files
+from vlm_ddp.nets import ModelFiles
+from vlm_ddp.nets.loading import model_files
 from vlm_ddp.parallel import launch
 from vlm_ddp.util import scripts_folder
 from vlm_ddp.util.checkpoint_format import OPTIMIZER, STATE, newest, read_state

@@ -15,6 +15,7 @@ from vlm_ddp.dataset.rows import records
 from vlm_ddp.inputs import PromptEncoder, chat_defaults
 from vlm_ddp.inputs.chat import ChatEncoder
 from vlm_ddp.util.checkpoint_format import read_json
+from vlm_ddp.util.checkpoint_info import Info
 
 
 def state_ties(net: PreTrainedModel) -> None:
@@ -27,7 +28,7 @@ def state_ties(net: PreTrainedModel) -> None:
         config.tie_word_embeddings = head.weight is net.get_input_embeddings().weight
 
 
-def limits(encoder: PromptEncoder, info: dict[str, Any], dtype: torch.dtype) -> list[str]:
+def limits(encoder: PromptEncoder, info: Info, dtype: torch.dtype) -> list[str]:
     """What no file of ours can make a server do."""
     found = []
     if not isinstance(encoder, ChatEncoder):
@@ -61,7 +62,9 @@ def limits(encoder: PromptEncoder, info: dict[str, Any], dtype: torch.dtype) -> 
             "A server doesn't hold JSON to the trained keys and types, as evaluate.py and "
             "vlm_ddp.load do. Check what it returns."
         )
-    if info.get("qlora"):
+    if info.edits:
+        found.append(f"No server runs the edits that it trained with: {', '.join(info.edits)}.")
+    if info.qlora:
         found.append(
             "The adapter trained on 4-bit weights, and these are whole. Answers may differ."
         )
@@ -76,7 +79,7 @@ def lacks_start_token(encoder: ChatEncoder) -> bool:
     return encoder.with_bos(text) != text
 
 
-def write_defaults(folder: Path, encoder: PromptEncoder, info: dict[str, Any]) -> None:
+def write_defaults(folder: Path, encoder: PromptEncoder, info: Info) -> None:
     """Change the files of a saved model and processor."""
     # Without a temperature, vLLM and llama.cpp sample. `GenerationConfig` won't save one of 0.
     greedy = {"do_sample": False, "temperature": 0.0, "use_cache": True}
@@ -93,7 +96,7 @@ def write_defaults(folder: Path, encoder: PromptEncoder, info: dict[str, Any]) -
         only_question = questions[0].text if len(questions) == 1 else ""
         file = folder / "chat_template.jinja"
         own = file.read_text(encoding="utf-8")
-        worded = chat_defaults.added(own, encoder.template, info.get("system", ""), only_question)
+        worded = chat_defaults.added(own, encoder.template, info.system, only_question)
         file.write_text(worded, encoding="utf-8")
 
 

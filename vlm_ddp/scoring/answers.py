@@ -27,10 +27,13 @@ def predict(
     calibration: Calibration | None,
     sampling: generation.Sampling = generation.GREEDY,
     any_rank: Callable[[bool], bool] | None = None,
+    is_interrupted: Callable[[], bool] = bool,
 ) -> list[Line]:
     has_json = any(example.schema for example in examples)
     allowed = grammar.Grammars(encoder, examples) if has_json else None
-    answers = generation.generate(model, batch, encoder.stop, sampling, any_rank, allowed)
+    answers = generation.generate(
+        model, batch, encoder.stop, sampling, any_rank, allowed, is_interrupted=is_interrupted
+    )
     lines = [as_line(*pair, encoder) for pair in zip(answers, examples, strict=True)]
     confidence.assign(lines, calibration)
     return lines

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import batched
 from pathlib import Path
 from statistics import fmean, stdev
@@ -15,8 +15,8 @@ from torch import Tensor
 from vlm_ddp.dataset import Examples
 from vlm_ddp.inputs import Encoded, MicroBatch, PromptEncoder, micro_batch
 from vlm_ddp.inputs.prompts import ANSWER
-from vlm_ddp.nets import Backbone, generation, model_files
-from vlm_ddp.nets.image_features import Features
+from vlm_ddp.nets import Backbone, generation
+from vlm_ddp.nets.loading import model_files
 from vlm_ddp.parallel import Ranks
 from vlm_ddp.run import Run
 from vlm_ddp.scoring import Line, report
@@ -49,7 +49,6 @@ class Credit:
     advantages: Tensor  # [answer tokens]
     sampled: Tensor  # [answer tokens]
     reference: Tensor | None = None  # [answer tokens], the starting model's log-probabilities
-    features: tuple[Features, ...] = ()  # of its images, if sampling has left them
 
 
 @dataclass(frozen=True)
@@ -68,8 +67,6 @@ class Sampler:
     ranks: Ranks
     count: int  # candidates for each question
     sampling: generation.Sampling
-    # Of the images sampled from, by key, if nothing that made them trains. Training uses them too.
-    features: dict[str, Features] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # A sampled <image> would ask the training pass for features that don't exist.
@@ -95,11 +92,7 @@ class Sampler:
         def write(model: Backbone, batch: MicroBatch) -> list[generation.Answer]:
             any_rank = ranks.any if ranks.sharded else None
             stop = self.encoder.stop
-            answers = generation.generate(model, batch, stop, self.sampling, any_rank, seeds=seeds)
-            if not model.needs_image:
-                keys = [image.key for image in batch.images]
-                self.features.update(zip(keys, model.encode_images(batch), strict=True))
-            return answers
+            return generation.generate(model, batch, stop, self.sampling, any_rank, seeds=seeds)
 
         batch = micro_batch.assemble(self.encoder, model.level, repeated, False, limit)
         with torch.no_grad(), ranks.autocast():
@@ -135,8 +128,6 @@ class Sampler:
         advantages = [one.advantage for one in chunk for _ in one.sampled]
         sampled = [was_drawn for one in chunk for was_drawn in one.sampled]
         batch.extra = Credit(torch.tensor(advantages), torch.tensor(sampled))
-        if all(image.key in self.features for image in batch.images):
-            batch.extra.features = tuple(self.features[image.key] for image in batch.images)
         return batch
 
 

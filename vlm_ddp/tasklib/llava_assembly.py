@@ -5,8 +5,9 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-from vlm_ddp.nets import downloads, model_files
+from vlm_ddp.nets.loading import downloads, model_files
 from vlm_ddp.util import storage
+from vlm_ddp.util.checkpoint_info import Info
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import UserError, first_line
 
@@ -56,7 +57,7 @@ def llava(
     return model_files.ModelFiles(
         str(folder),
         folder,
-        info={"trained_from": f"{vision.public_name} and {language.public_name}"},
+        info=Info(trained_from=f"{vision.public_name} and {language.public_name}"),
     )
 
 
@@ -115,7 +116,7 @@ def write(
     net.generation_config.eos_token_id = tokenizer.eos_token_id
     net.generation_config.pad_token_id = tokenizer.pad_token_id
     net.to(language_model.dtype)
-    model_files.save(net, net.state_dict(), folder, {}, language_model.dtype)
+    model_files.save(net, net.state_dict(), folder, Info(), language_model.dtype)
 
     template = tokenizer.get_chat_template() if tokenizer.chat_template else WITHOUT_CHAT
     hf.LlavaProcessor(

@@ -22,9 +22,9 @@ def score_names(sets: list[Examples], run: Run) -> list[str]:
     """The name in a checkpoint of each set's scores. A resume can't compute any that it lacks."""
     inputs = [getattr(run.args, flag) for flag in INPUT_FLAGS]
     names = [f"reference_{checksum(repr([one.fingerprint(), inputs])):x}" for one in sets]
-    run.info["reference_scores"] = names
+    run.info.reference_scores = names
     if run.checkpoint:
-        saved = checkpoint_format.read_info(run.checkpoint)["reference_scores"]
+        saved = checkpoint_format.read_info(run.checkpoint).reference_scores
         if not set(names) <= set(saved):
             raise UserError(
                 f"can't resume {run.checkpoint}: its reference has scored other validation pairs, "
@@ -38,7 +38,7 @@ def copy_of_weights(model: Backbone) -> dict[str, Tensor]:
     """Of those that train, sharded as they are. The frozen ones are the reference's already."""
     return {
         f"reference.{name}": weight.detach().clone()
-        for name, weight in model.net.named_parameters()
+        for name, weight in model.named_weights()
         if weight.requires_grad
     }
 
@@ -57,7 +57,7 @@ def using(model: Backbone, weights: dict[str, Tensor]) -> Iterator[None]:
 def swap(model: Backbone, weights: dict[str, Tensor]) -> None:
     for module in model.modules():
         sharding.release(module)  # or FSDP would go on with the copy that it has gathered
-    for name, weight in model.net.named_parameters():
+    for name, weight in model.named_weights():
         if weight.requires_grad:
             other = weights[f"reference.{name}"]
             own = weight.clone()

@@ -11,6 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from vlm_ddp.util.checkpoint_info import Info
 from vlm_ddp.util.errors import UserError, first_line
 
 FORMAT = 2
@@ -27,16 +28,16 @@ def read_json(path: Path) -> Any:
         raise UserError(f"can't read {path}: {first_line(error)}") from None
 
 
-def read_info(folder: Path) -> dict[str, Any]:
+def read_info(folder: Path) -> Info:
     if not os.path.exists(folder / INFO):
-        return {}
+        return Info()
     info = read_json(folder / INFO)
     if info.get("format", FORMAT) > FORMAT:
         raise UserError(
             f"{folder} has format {info['format']}, and this version reads up to {FORMAT}; "
             "upgrade vlm-ddp"
         )
-    return info
+    return Info.from_json(info)
 
 
 def read_state(folder: Path) -> dict[str, Any]:

@@ -71,7 +71,7 @@ def setup(speaks: bool = True, file: Path | None = None) -> None:
     protect_streams()
     # tqdm's default lock is a semaphore between processes, which an exiting rank would leak.
     tqdm.set_lock(threading.RLock())
-    # This hides the warning about missing weights. nets/model_files.py raises an error for them.
+    # This hides the warning about missing weights. model_files.py raises an error for them.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)

@@ -16,6 +16,7 @@ from vlm_ddp.dataset.readers.json_rows import AS_TYPED, Number
 from vlm_ddp.dataset.rows import cells
 from vlm_ddp.dataset.rows.columns import Reading
 from vlm_ddp.dataset.schemas import Schema
+from vlm_ddp.util.checkpoint_info import Info
 from vlm_ddp.util.errors import BadRow, UserError
 
 RECORD_PROMPT = "Extract the fields of this document as JSON."
@@ -60,17 +61,18 @@ def questions(prompt: str, schema: Schema, record_format: str) -> list[Question]
     return asked
 
 
-def trained_questions(info: dict[str, Any]) -> list[Question]:
+def trained_questions(info: Info) -> list[Question]:
     """What a checkpoint asks of a document by itself: its fields, and its usual questions."""
     asked: dict[str, Question] = {}
-    for prompt, schema in info.get("schemas", {}).items():
-        asked |= {one.text: one for one in questions(prompt, schema, info["record_format"])}
-    for text in info.get("questions", ()):
+    for prompt, schema in info.schemas.items():
+        assert info.record_format
+        asked |= {one.text: one for one in questions(prompt, schema, info.record_format)}
+    for text in info.questions:
         asked.setdefault(text, Question(text))
     return list(asked.values())
 
 
-def as_questions(texts: Iterable[str], info: dict[str, Any]) -> list[Question]:
+def as_questions(texts: Iterable[str], info: Info) -> list[Question]:
     """A question that has trained keeps its field and its type."""
     trained = {question.text: question for question in trained_questions(info)}
     return [trained.get(text, Question(text)) for text in map(cells.text, texts)]

@@ -14,10 +14,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from vlm_ddp.inputs import chat_defaults
-from vlm_ddp.nets import downloads, families, microsoft_layout, mixed_precision
-from vlm_ddp.nets.downloads import SMALL_FILES, digest, weight_files
+from vlm_ddp.nets import families
+from vlm_ddp.nets.loading import downloads, microsoft_layout, mixed_precision
+from vlm_ddp.nets.loading.downloads import SMALL_FILES, digest, weight_files
 from vlm_ddp.util import checkpoint_format, storage
 from vlm_ddp.util.checkpoint_format import INFO, KEPT_BASE, STATE, read_info, read_json
+from vlm_ddp.util.checkpoint_info import Info
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import UserError, first_line
 
@@ -31,7 +33,7 @@ class ModelFiles:
     name: str  # the Hub id, or the folder's absolute path
     folder: Path  # in the native layout
     base: ModelFiles | None = None  # if this is an adapter
-    info: dict[str, Any] = field(default_factory=dict)
+    info: Info = field(default_factory=Info)
     converted: bool = False  # `folder` was made in the cache, and can be made again from `name`
     revision: str | None = None  # the commit on the Hub
 
@@ -93,12 +95,12 @@ class ModelFiles:
 
     def expected_base(self) -> str | None:
         """The checksum of the weights that this adapter was trained on, if it is known."""
-        if self.info.get("format") != 1 or not (self.folder / STATE).exists():
-            return self.info.get("base_weights")
+        if self.info.format != 1 or not (self.folder / STATE).exists():
+            return self.info.base_weights
         # Format 1 has only that of all that its run started from, which may have been an adapter.
         state = read_json(self.folder / STATE)
         started_from = str(state["settings"]["model"])
-        if self.info["trained_from"] in (started_from, Path(started_from).name):
+        if self.info.trained_from in (started_from, Path(started_from).name):
             return str(state["identity"]["model"]).removeprefix("weights ")
         return None
 
@@ -172,7 +174,7 @@ def locate(name: str, revision: str | None = None) -> ModelFiles:
 
 def locate_base(adapter: ModelFiles) -> ModelFiles:
     config = read_json(adapter.folder / "adapter_config.json")
-    name = str(adapter.info.get("base_model") or config.get("base_model_name_or_path"))
+    name = str(adapter.info.base_model or config.get("base_model_name_or_path"))
     kept = adapter.folder.parent / KEPT_BASE
     if Path(name).name == KEPT_BASE and (kept / INFO).exists():
         name = str(kept)  # the run's folder may have moved
@@ -212,7 +214,7 @@ def load(
 ) -> hf.PreTrainedModel:
     """In the stored precision, its tensors are only mapped from the files, not copied."""
     kind = kind or auto_class(files.config())
-    is_ours = dtype == "auto" and "format" in files.info and "quantization_config" not in options
+    is_ours = dtype == "auto" and files.info.format and "quantization_config" not in options
     narrow = mixed_precision.narrow_dtype(files.folder) if is_ours else None
     if narrow:
         net = load(files, narrow, kind, optional, **options)
@@ -252,10 +254,10 @@ def save(
     net: hf.PreTrainedModel,
     tensors: dict[str, Tensor],
     folder: Path,
-    info: dict[str, Any],
+    info: Info,
     dtype: torch.dtype = torch.float32,
 ) -> None:
-    net.generation_config = greedy_decoding(net, info.get("max_new_tokens", 128))
+    net.generation_config = greedy_decoding(net, info.max_new_tokens or 128)
     net.save_pretrained(folder, state_dict=tensors)
     # Without a dtype here, loading would round trained weights to that of a frozen first one.
     config = copy.deepcopy(net.config)

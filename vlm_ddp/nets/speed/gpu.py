@@ -1,4 +1,4 @@
-"""What spares a GPU launches and waits, behind the one call `speed_up`.
+"""What spares a GPU launches and waits.
 
 A step launches thousands of small kernels, and Python takes longer to launch one than the GPU to
 run it. Reading a value back is worse: Python then waits until the GPU has nothing left to do.
@@ -14,24 +14,39 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vlm_ddp.nets import edits, views
 from vlm_ddp.nets.backbone import Backbone
+from vlm_ddp.nets.changes import Change, SpeedUp
 
 
-def speed_up(model: Backbone) -> None:
+def speed_ups(model: Backbone) -> list[SpeedUp]:
+    rms_norms, layer_norms, patches, reads = [], [], [], []
     for module in model.modules():
+        if edits.package_of(module.forward) not in edits.LIBRARIES:
+            continue
         if type(module).__name__.endswith("RMSNorm"):
-            fuse_rms_norm(module)
+            rms_norms += fuse_rms_norm(module)
         if type(module) is nn.LayerNorm and model.dtype == torch.bfloat16:
-            narrow_layer_norm(module)
+            layer_norms += narrow_layer_norm(module)
         if type(module) is nn.Conv3d:
-            module.__class__ = PatchConv3d
-        if hasattr(module, "_deepstack_process") and model.family.tested:
-            module._deepstack_process = add_at_images  # type: ignore[assignment]
-    if model.family.tested and model.level != "none":
-        skip_counting_placeholders(model.net.base_model)
+            patches.append(Change(module, "__class__", PatchConv3d))
+        if model.family.tested and is_stock_method(module, "_deepstack_process"):
+            reads.append(Change(module, "_deepstack_process", add_at_images))
+    if model.family.tested and is_stock_method(model.net.base_model, "get_placeholder_mask"):
+        reads += skip_counting_placeholders(model.net.base_model)
+    return [
+        SpeedUp("fused RMSNorm", rms_norms),
+        SpeedUp("LayerNorm in bf16", layer_norms),
+        SpeedUp("patches by a matrix product", patches),
+        SpeedUp("placing images without a read from the GPU", reads),
+    ]
 
 
-def fuse_rms_norm(norm: nn.Module) -> None:
+def is_stock_method(module: nn.Module, name: str) -> bool:
+    return edits.package_of(getattr(module, name, None)) == "transformers"
+
+
+def fuse_rms_norm(norm: nn.Module) -> list[Change]:
     """`transformers` spells it out in 8 operations, and 14 more for the backward pass.
 
     Most multiply by the weight, and some by 1 + the weight. We try both on random numbers.
@@ -39,16 +54,16 @@ def fuse_rms_norm(norm: nn.Module) -> None:
     eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
     weights = dict(norm.named_parameters())
     if eps is None or list(weights) != ["weight"] or weights["weight"].ndim != 1:
-        return
+        return []
     generator = torch.Generator().manual_seed(0)
     numbers = torch.randn(3, len(weights["weight"]), generator=generator)
     weight, inputs = numbers[0], numbers[None, 1:] * eps**0.5  # so small that eps matters
-    expected = torch.func.functional_call(norm, {"weight": weight}, inputs)
+    expected = torch.func.functional_call(views.without_hooks(norm), {"weight": weight}, inputs)
     for offset in (0, 1):
         found = F.rms_norm(inputs, weight.shape, weight + offset, eps)
         if torch.allclose(found, expected, atol=1e-4):
-            norm.__class__ = fused_kind(type(norm), eps, offset)  # type: ignore[arg-type]
-            return
+            return [Change(norm, "__class__", fused_kind(type(norm), eps, offset))]  # type: ignore[arg-type]
+    return []
 
 
 @cache
@@ -61,14 +76,15 @@ def fused_kind(kind: type, eps: float, offset: int) -> type:
     return type(f"{kind.__name__}Fused", (kind,), {"forward": forward})
 
 
-def narrow_layer_norm(norm: nn.LayerNorm) -> None:
+def narrow_layer_norm(norm: nn.LayerNorm) -> list[Change]:
     """Autocast would widen a frozen norm's input to float32, and the next layer narrow it again."""
     weights = [norm.weight, norm.bias]
     if all(type(weight) is nn.Parameter and not weight.requires_grad for weight in weights):
         weight, bias = (weight.detach().bfloat16() for weight in weights)
         norm.register_buffer("narrow_weight", weight, persistent=False)
         norm.register_buffer("narrow_bias", bias, persistent=False)
-        norm.__class__ = NarrowLayerNorm
+        return [Change(norm, "__class__", NarrowLayerNorm)]
+    return []
 
 
 class NarrowLayerNorm(nn.LayerNorm):
@@ -100,14 +116,15 @@ def add_at_images(hidden: Tensor, is_image: Tensor, features: Tensor) -> Tensor:
     return hidden + spread
 
 
-def skip_counting_placeholders(base_model: Any) -> None:
-    """Given the features, it reads back the number of image tokens to compare. The check at the
-    start has run that comparison."""
-    find = getattr(base_model, "get_placeholder_mask", None)
-    features = inspect.signature(find).parameters.get("image_features") if find else None
-    if find and features and features.default is None:
+def skip_counting_placeholders(base_model: Any) -> list[Change]:
+    """Given the features, it reads back the number of image tokens to compare. image_tokens.py has
+    compared them already, from their shapes."""
+    find = base_model.get_placeholder_mask
+    features = inspect.signature(find).parameters.get("image_features")
+    if not features or features.default is not None:
+        return []
 
-        def without_features(input_ids: Tensor, inputs_embeds: Tensor, **_: Any) -> Any:
-            return find(input_ids, inputs_embeds)
+    def without_features(input_ids: Tensor, inputs_embeds: Tensor, **_: Any) -> Any:
+        return find(input_ids, inputs_embeds)
 
-        base_model.get_placeholder_mask = without_features
+    return [Change(base_model, "get_placeholder_mask", without_features)]

@@ -7,6 +7,7 @@ starts from the state that its trunk left. Pieces of a like length run as one ba
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
@@ -160,6 +161,9 @@ class Row(Protocol):
     def mix(self, mixer: nn.Module, forward: Forward, hidden: Tensor) -> Tensor: ...
 
 
+ROW_OF_THIS_LAYER: ContextVar[Row | None] = ContextVar("row", default=None)  # for each thread
+
+
 def mixers(layer: nn.Module) -> list[nn.Module]:
     return [module for name, module in layer.named_children() if name in MIXERS]
 
@@ -168,24 +172,24 @@ def fork_states(layers: list[nn.Module]) -> None:
     """From now on, when a layer is given a `row`, that runs its mixer."""
     for layer in layers:
         for mixer in mixers(layer):
-            if not hasattr(mixer, "rows"):
-                mixer.rows = []  # type: ignore[assignment]
-                layer.forward = partial(with_row, mixer, layer.forward)
+            if not hasattr(mixer, "takes_rows"):
+                mixer.takes_rows = True  # type: ignore[assignment]
+                layer.forward = partial(with_row, layer.forward)
             if getattr(mixer.forward, "func", None) is not mix:
                 mixer.forward = partial(mix, mixer, mixer.forward)
 
 
-def with_row(mixer: Any, forward: Forward, *args: Any, **kwargs: Any) -> Tensor:
+def with_row(forward: Forward, *args: Any, **kwargs: Any) -> Tensor:
     """Not every layer passes its arguments on to its mixer."""
-    mixer.rows.append(kwargs.get("row"))
+    earlier = ROW_OF_THIS_LAYER.set(kwargs.get("row"))
     try:
         return forward(*args, **kwargs)
     finally:
-        mixer.rows.pop()
+        ROW_OF_THIS_LAYER.reset(earlier)
 
 
 def mix(mixer: Any, forward: Forward, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    row: Row | None = mixer.rows[-1]
+    row = ROW_OF_THIS_LAYER.get()
     if row is None:
         return forward(hidden_states, *args, **kwargs)
     if hidden_states.is_cuda and loops_in_python(type(mixer)):  # type: ignore[arg-type]

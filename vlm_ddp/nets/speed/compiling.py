@@ -12,37 +12,49 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vlm_ddp.nets import attention, recurrent
 from vlm_ddp.nets.backbone import Backbone
+from vlm_ddp.nets.changes import Change, SpeedUp
+from vlm_ddp.nets.sharing import attention, recurrent
 from vlm_ddp.parallel import layers
+
+NAME = "compiling"
 
 
 def compile_layers(model: Backbone, sharded: bool, backend: Any = "inductor") -> None:
     torch._dynamo.config.optimize_ddp = False  # it would cut layers up, to overlap all-reduces
     torch._dynamo.config.specialize_float = True  # or a scale would be an input, on the CPU
+    torch._dynamo.config.recompile_limit = 32  # the check compiles each layer without dropout too
+    torch._dynamo.config.skip_nnmodule_hook_guards = False  # or a later hook would not be called
     # A graph needs its weights to stay at one address, which FSDP's don't.
     replays = model.device.type == "cuda" and not sharded
     mode = "reduce-overhead" if replays else None
+    model.set_level(model.level)  # which notices an attention function of someone's own
+    changes, spared = [], []
     for layer in layers.find(model.part("language")):
-        if recurrent.mixers(layer):  # how often a mixer runs changes with every batch
-            continue
-        compiled = torch.compile(layer.forward, dynamic=True, mode=mode, backend=backend)
-        layer.forward = partial(language_layer, model, layer, layer.forward, compiled)
+        if model.own_attention:
+            spared.append(f"the attention function {model.own_attention}")
+        elif not recurrent.mixers(layer):  # how often a mixer runs changes with every batch
+            compiled = torch.compile(layer.forward, dynamic=True, mode=mode, backend=backend)
+            forward = partial(language_layer, model, layer, layer.forward, compiled)
+            changes.append(Change(layer, "forward", forward))
     if "vision" in model.trained:  # images come in any size, so there are no graphs for these
         for layer in layers.find(model.part("vision")):
             compiled = torch.compile(layer.forward, dynamic=True, backend=backend)
-            layer.forward = partial(vision_layer, layer.forward, compiled)
+            changes.append(Change(layer, "forward", partial(vision_layer, layer.forward, compiled)))
+    speed_up = SpeedUp(NAME, changes, spared)
+    model.speed_ups.append(speed_up)
     if replays:
-        model.register_forward_pre_hook(before_micro_batch)
-        # A graph overwrites its outputs when it runs again, so gradients must add up elsewhere.
-        for weight in model.parameters():
-            if weight.requires_grad:
-                weight.grad = torch.zeros_like(weight)
+        model.register_forward_pre_hook(partial(before_micro_batch, speed_up))
 
 
-def before_micro_batch(model: nn.Module, _: Any) -> None:
+def before_micro_batch(speed_up: SpeedUp, model: nn.Module, _: Any) -> None:
     """Tell the graphs that they may overwrite what they made for the last one."""
+    if not speed_up.is_on:
+        return
     torch.compiler.cudagraph_mark_step_begin()
+    for weight in model.parameters():  # so gradients must add up elsewhere
+        if weight.requires_grad and weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
 
 
 def language_layer(

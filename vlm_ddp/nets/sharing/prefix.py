@@ -1,11 +1,10 @@
 """The `prefix` level: a packed row goes through the model's own `forward`. See packing.py."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, PreTrainedModel
@@ -13,10 +12,11 @@ from transformers.cache_utils import DynamicLayer
 
 from vlm_ddp.inputs import packing
 from vlm_ddp.inputs.packing import Packed, Runs
-from vlm_ddp.inputs.prompts import MEDIA, Tokens
-from vlm_ddp.nets import image_features, recurrent
-from vlm_ddp.nets.attention import Block, Rule
-from vlm_ddp.nets.recurrent import Forward, State
+from vlm_ddp.inputs.prompts import Tokens
+from vlm_ddp.nets import image_features
+from vlm_ddp.nets.sharing import recurrent
+from vlm_ddp.nets.sharing.attention import Block, Rule
+from vlm_ddp.nets.sharing.recurrent import Forward, State
 
 # Yields the last hidden state of each open answer. Is sent (the rows that stay, their new tokens).
 type Decoding = Generator[Tensor, tuple[Tensor, Tensor], None]
@@ -88,9 +88,8 @@ def positions(net: PreTrainedModel, packed: Packed) -> Tensor:
     # their last image, the longest gives the positions of all.
     kinds = []
     for sequence in packed.sequences:
-        up_to_text = len(np.trim_zeros(sequence.kinds >= MEDIA, "b"))
         images = tuple(image.key for image in sequence.images)
-        kinds.append((sequence.ids[:up_to_text].tobytes(), images))
+        kinds.append((sequence.ids[: sequence.prefix_length].tobytes(), images))
 
     row = None
     for members in recurrent.grouped(kinds):
@@ -113,14 +112,14 @@ def positions_alone(net: PreTrainedModel, sequence: Tokens) -> Tensor:
     return net.base_model.get_rope_index(ids, **of_tokens, **sizes)[0]
 
 
-def forward(net: PreTrainedModel, packed: Packed, arguments: dict[str, Any], **options: Any) -> Any:
-    """`arguments` hold the ids, their types and the image features."""
-    options.setdefault("row", Tree(packed))
-    options.setdefault("use_cache", False)
-    if "position_ids" not in options:
-        options["position_ids"] = positions(net, packed)
-    # Without a mask, the model would take each branch's restart of positions for a new sequence.
-    return net.base_model(**arguments, attention_mask=torch.ones_like(packed.ids[None]), **options)
+def arguments(net: PreTrainedModel, packed: Packed) -> dict[str, Any]:
+    """What the language model needs for a packed row, beside its ids and image features."""
+    return {
+        "row": Tree(packed),
+        "position_ids": positions(net, packed),
+        # Without a mask, the model would take each restart of positions for a new sequence.
+        "attention_mask": torch.ones_like(packed.ids[None]),
+    }
 
 
 def new_cache(net: PreTrainedModel) -> Cache:
@@ -132,17 +131,20 @@ def new_cache(net: PreTrainedModel) -> Cache:
     return cache
 
 
-def decoding(net: PreTrainedModel, prompts: Packed, arguments: dict[str, Any]) -> Decoding:
-    """New tokens join the same row, so all questions read one copy of their image's keys."""
-    cache, states = new_cache(net), dict[nn.Module, State]()
-    all_positions = positions(net, prompts)
-    options = {"position_ids": all_positions, "cache": cache, "use_cache": True}
-    output = forward(net, prompts, arguments, row=Tree(prompts, states), **options)
+def decoding(
+    language_model: Callable[..., Any], cache: Cache, prompts: Packed, given: dict[str, Any]
+) -> Decoding:
+    """New tokens join the same row, so all questions read one copy of their image's keys.
+
+    `given` holds the language model's arguments for the prompts.
+    """
+    states: dict[nn.Module, State] = {}
+    output = language_model(**given | {"row": Tree(prompts, states)}, cache=cache, use_cache=True)
     hidden = output.last_hidden_state[0, prompts.lasts]
 
     ancestors = packing.sees(prompts.lasts, prompts.ends)
     row = NewTokens(ancestors, prompts.depths, prompts.depths[prompts.lasts], states)
-    position_ids = all_positions[..., prompts.lasts]
+    position_ids = given["position_ids"][..., prompts.lasts]
     open_at_last_trim = len(hidden)
     while True:
         kept, tokens = yield hidden
@@ -156,7 +158,7 @@ def decoding(net: PreTrainedModel, prompts: Packed, arguments: dict[str, Any]) -
         itself = torch.eye(len(kept), dtype=torch.bool, device=kept.device)
         row.ancestors = torch.cat([row.ancestors, itself], dim=1)
         position_ids = position_ids[..., kept] + 1
-        output = net.base_model(
+        output = language_model(
             input_ids=tokens[None],
             position_ids=position_ids,
             attention_mask=torch.ones_like(row.key_depths[None]),

@@ -9,7 +9,7 @@ import random
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -63,7 +63,7 @@ class FeatureCache:
         """
         self.key, self.test_image, self.device = key, test_image, device
         self.root = storage.cache_root() / "features"
-        self.folders: dict[bool, Path | None] = {}  # for the model's training and evaluation modes
+        self.folders: dict[Hashable, Path | None] = {}  # by the model's mode
         self.root.mkdir(exist_ok=True)
         self.started = time.time()
         entries = sorted(filter(None, map(age_and_size, self.root.glob("*/*"))), reverse=True)
@@ -75,13 +75,16 @@ class FeatureCache:
         self.unwritten: dict[Path, Features] = {}
         self.writer = ThreadPoolExecutor(1)  # a copy from a GPU waits for it, and the loop must not
 
-    def features(self, images: list[ImageInput], encode: Encode, training: bool) -> list[Features]:
-        """What `encode(images)` returns. It is only given those that are not here."""
+    def features(self, images: list[ImageInput], encode: Encode, mode: Hashable) -> list[Features]:
+        """What `encode(images)` returns. It is only given those that are not here.
+
+        `mode` changes when `encode` may have, as from training to validation.
+        """
         if not images:
             return []
-        if training not in self.folders:
-            self.folders[training] = self.folder_for(encode)
-        folder = self.folders[training]
+        if mode not in self.folders:
+            self.folders[mode] = self.folder_for(encode)
+        folder = self.folders[mode]
         if folder is None:
             return encode(images)
         files = [folder / digest(image.tensors.values(), list(image.tensors)) for image in images]

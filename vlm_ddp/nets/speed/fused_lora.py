@@ -13,17 +13,44 @@ import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from vlm_ddp.nets import cpu
+from vlm_ddp.nets import edits
+from vlm_ddp.nets.changes import Change, SpeedUp
+from vlm_ddp.nets.speed import cpu
+
+STOCK_PARTS = (nn.Linear, nn.Identity, nn.Dropout, cpu.Dropout)
 
 
-def use_in(model: nn.Module) -> None:
+def speed_up(model: nn.Module) -> SpeedUp:
     """DoRA, quantized and convolutional layers stay as peft has them."""
+    changes, spared = [], []
     modules: list[Any] = list(model.modules())
     for layer in modules:
         if type(layer) is not lora.Linear or type(layer.base_layer) is not nn.Linear:
             continue
-        if not layer.lora_variant and layer.lora_B["default"].bias is None:
-            layer.__class__ = FusedLinear
+        if layer.lora_variant or any(up.bias is not None for up in layer.lora_B.values()):
+            continue
+        reason = in_the_way(layer)
+        if edits.package_of(layer.forward) != "peft":
+            reason = "another `forward`"
+        if reason:
+            spared.append(reason)
+        else:
+            changes.append(Change(layer, "__class__", FusedLinear))
+    return SpeedUp("fused LoRA", changes, spared)
+
+
+def in_the_way(layer: Any) -> str:
+    """What the fused layer would skip, if anything. It asks at every call, for a later edit."""
+    if layer.active_adapters != ["default"] or "default" not in layer.lora_A:
+        return "another adapter"
+    dropout = layer.lora_dropout["default"]
+    for part in (layer.base_layer, layer.lora_A["default"], layer.lora_B["default"], dropout):
+        has_forward_hook = part._forward_hooks or part._forward_pre_hooks
+        if has_forward_hook or part._backward_hooks or part._backward_pre_hooks:
+            return "a hook"
+        if type(part) not in STOCK_PARTS or "forward" in part.__dict__:
+            return "another `forward`"
+    return ""
 
 
 class FusedLinear(lora.Linear):
@@ -33,7 +60,7 @@ class FusedLinear(lora.Linear):
         dtype = (
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
         )
-        is_plain = not self.disable_adapters and not self.merged_adapters
+        is_plain = not self.disable_adapters and not self.merged_adapters and not in_the_way(self)
         if not is_plain or base.weight.requires_grad or base.weight.dtype != dtype:
             return super().forward(inputs)
 

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, PretrainedConfig, PreTrainedModel
 
-from vlm_ddp.nets import model_files
-from vlm_ddp.nets.trainable import embedding_names, find_parts, is_within
+from vlm_ddp.nets.loading import model_files
+from vlm_ddp.nets.loading.trainable import embedding_names, find_parts, is_within
 from vlm_ddp.util import extras
 from vlm_ddp.util.errors import UserError
 
@@ -70,7 +70,9 @@ def tensors(net: nn.Module, config: peft.LoraConfig) -> dict[str, Tensor]:
     for name, tensor in net.state_dict(keep_vars=True).items():
         if is_within(name, [model_files.HEAD]):
             found[name] = tensor
-        elif ".lora_" in name or is_within(name, config.modules_to_save or ()):
+        elif (".lora_" in name and ".default" in name) or is_within(
+            name, config.modules_to_save or ()
+        ):
             found[stored_name(name)] = tensor
     return found
 

@@ -1,7 +1,4 @@
-"""All that is faster only on a CPU, behind the one call `speed_up`. A GPU runs none of this.
-
-docs/performance.md has what each part gains.
-"""
+"""All that is faster only on a CPU. A GPU runs none of this."""
 
 from functools import cache, partial
 from typing import Any
@@ -15,31 +12,48 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from vlm_ddp.nets import attention
-from vlm_ddp.nets.backbone import Backbone, set_attention
-from vlm_ddp.parallel import layers
+from vlm_ddp.nets.backbone import Backbone
+from vlm_ddp.nets.changes import Change, SpeedUp
+from vlm_ddp.nets.sharing import attention
 
 STRIP = 512  # queries
 
 
-def speed_up(model: Backbone, kernel: str, split_layers: bool = False) -> None:
-    """`kernel` is the value of --attention. `split_layers` is true under tensor parallelism."""
+def speed_ups(model: Backbone, kernel: str) -> list[SpeedUp]:
+    """`kernel` is the value of --attention."""
+    found = [cheaper_dropout(model)]
     if kernel == "auto" and model.dtype == torch.bfloat16:
-        AttentionInterface.register("products", unpacked_attention)
-        AttentionMaskInterface.register("products", sdpa_mask)
-        model.kernel = attention_by_products
-        if model.family.tested or not model.parts.vision:  # others may need more than this
-            set_attention(model.net, "products")
-            model.plain_attention = "products"
-        model.set_level(model.level)
-    if model.lora:
-        for module in model.modules():
-            if isinstance(module, LoraLayer):
-                dropout = Dropout(model.lora.lora_dropout)
-                module.lora_dropout["default"] = dropout.train(model.training)
-    if model.net.config.model_type == "florence2" and not split_layers:
-        for layer in layers.find(model.part("language")):
-            use_in_bart(layer)
+        found.append(by_products(model))
+    return found
+
+
+def cheaper_dropout(model: Backbone) -> SpeedUp:
+    changes = []
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer):
+            stock = [one for one in layer.lora_dropout.values() if type(one) is nn.Dropout]
+            changes += [Change(dropout, "__class__", Dropout) for dropout in stock]
+    return SpeedUp("cheaper dropout", changes)
+
+
+def by_products(model: Backbone) -> SpeedUp:
+    AttentionInterface.register("products", unpacked_attention)
+    AttentionMaskInterface.register("products", sdpa_mask)
+    name = "attention by matrix products"
+    if model.own_attention:
+        return SpeedUp(name, [], [f"the attention function {model.own_attention}"])
+
+    if model.family.tested and model.plain_attention == "eager":  # which is not its default
+        return SpeedUp(name, [], ["eager attention"])
+
+    changes = [Change(model, "kernel", attention_by_products)]
+    if model.family.tested or not model.parts.vision:  # others may need more than this
+        changes.append(Change(model, "plain_attention", "products"))
+        set_by_level = set(map(id, attention.configs_of(model.part("language"))))
+        for config in attention.configs_of(model.net):
+            if id(config) not in set_by_level and attention.is_stock(config._attn_implementation):
+                changes.append(Change(config, "_attn_implementation_internal", "products"))
+    return SpeedUp(name, changes)
 
 
 def unpacked_attention(
@@ -140,20 +154,3 @@ def row_of_draws(length: int, probability: float, dtype: torch.dtype) -> Tensor:
 class Dropout(nn.Dropout):
     def forward(self, values: Tensor) -> Tensor:
         return fast_dropout(values, self.p) if self.training else values
-
-
-def use_in_bart(layer: Any) -> None:
-    """A BART layer calls `F.dropout` itself. Turn that off, and drop the same values in hooks."""
-
-    def drop_output(rate: float, module: nn.Module, _: Any, output: Any) -> Any:
-        if not module.training:
-            return output
-        if isinstance(output, tuple):  # attention also returns its weights
-            return (fast_dropout(output[0], rate), *output[1:])
-        return fast_dropout(output, rate)
-
-    layer.activation_fn.register_forward_hook(partial(drop_output, layer.activation_dropout))
-    for name in ("self_attn", "encoder_attn", "fc2"):
-        if hasattr(layer, name):
-            getattr(layer, name).register_forward_hook(partial(drop_output, layer.dropout))
-    layer.dropout = layer.activation_dropout = 0.0

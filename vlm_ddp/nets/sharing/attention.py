@@ -9,6 +9,7 @@ a plan of one of two kinds, and all layers follow it:
             the branches after it get one
 """
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -19,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import repeat_kv
-from transformers.masking_utils import causal_mask_function
+from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
 
 from vlm_ddp.inputs.packing import Runs
 from vlm_ddp.util.errors import UserError
@@ -109,15 +110,22 @@ def flash_suits(module: nn.Module, dtype: torch.dtype, device: torch.device) -> 
     return has_plain_heads and is_new_enough and torch.backends.cuda.is_flash_attention_available()
 
 
+def carrier_in(mask: Any, module: nn.Module, row: Row | None) -> Any:
+    """What `rule_as_mask` has made."""
+    if getattr(mask, "_base", None) is not None:  # Gemma 4 passes on a view of it
+        mask = mask._base
+    if row is None or not hasattr(mask, "rule"):
+        raise UserError(f"{type(module).__name__} needs more than plain, masked attention")
+    return mask
+
+
 @torch.compiler.disable
 def plan_for(
     kernel: Kernel, module: nn.Module, row: Row | None, carrier: Any, dtype: torch.dtype, group: int
 ) -> Plan:
     """`group` is the number of query heads that share a key head."""
-    if getattr(carrier, "_base", None) is not None:  # Gemma 4 passes on a view of it
-        carrier = carrier._base
-    if row is None or not hasattr(carrier, "rule"):
-        raise UserError(f"{type(module).__name__} needs more than plain, masked attention")
+    carrier = carrier_in(carrier, module, row)
+    assert row is not None
     kind = (group, getattr(module, "head_dim", None))
     if kind in carrier.plans:
         return carrier.plans[kind]
@@ -204,10 +212,69 @@ def in_blocks(
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).contiguous()
 
 
-def register(kernel: Kernel) -> str:
-    """The `attn_implementation` for packed rows."""
-    # With "sdpa" in its name, `transformers` would refuse it for models whose own SDPA is off.
-    name = f"packed_{kernel.__name__.replace('sdpa', 'fused')}"
-    AttentionInterface.register(name, partial(attend, kernel))
+def attend_with_own(
+    name: str,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    row: Row,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Someone's own attention function gets each block as if it were a sequence with a mask."""
+    carrier = carrier_in(attention_mask, module, row)
+    if name not in carrier.plans:
+        masks = [whole_mask(block) for block in row.blocks(carrier.rule, carrier.is_causal)]
+        if AttentionMaskInterface()[name] is not sdpa_mask:
+            masks = [additive(mask, value.dtype) for mask in masks]
+        carrier.plans[name] = masks
+    masks = carrier.plans[name]
+    queries = query.split([mask.shape[0] for mask in masks], dim=2)
+    keys = key.split([mask.shape[1] for mask in masks], dim=2)
+    values = value.split([mask.shape[1] for mask in masks], dim=2)
+
+    outputs = []
+    for q, k, v, mask in zip(queries, keys, values, masks, strict=True):
+        output, _ = AttentionInterface()[name](module, q, k, v, mask[None, None], **others)
+        outputs.append(output)
+    return torch.cat(outputs, dim=1), None
+
+
+def whole_mask(block: Block) -> Tensor:
+    """[its tokens, its keys]"""
+    causal = block.mask.new_ones(block.lead, block.mask.shape[1]).tril()
+    return torch.cat([causal, block.mask])
+
+
+def is_stock(name: str | None) -> bool:
+    """Whether this `attn_implementation` is plain attention, as the library or we compute it."""
+    if name not in AttentionInterface():
+        return name in (None, "eager")
+    function = AttentionInterface()[name]
+    package = getattr(function, "func", function).__module__.partition(".")[0]
+    return package == "vlm_ddp" or (package == "transformers" and name == "sdpa")
+
+
+def register(kernel: Kernel, own: str | None) -> str:
+    """The `attn_implementation` for packed rows. `own` names someone's function, to be used."""
+    function = partial(attend_with_own, own) if own else partial(attend, kernel)
+    # `transformers` looks for these words in the name, and would take it for one of its own.
+    name = re.sub("sdpa|flash|flex", "fused", f"packed_{own or kernel.__name__}")
+    name += "_of_your_own" if own else ""
+    AttentionInterface.register(name, function)
     AttentionMaskInterface.register(name, rule_as_mask)
     return name
+
+
+def give_a_mask(name: str) -> None:
+    """A function that has registered no kind of mask gets none, and would attend to padding."""
+    if name not in AttentionMaskInterface():
+        AttentionMaskInterface.register(name, eager_mask)
+
+
+def configs_of(part: nn.Module) -> list[Any]:
+    """Each module reads the name of its attention function from its config."""
+    configs = [getattr(module, "config", None) for module in part.modules()]
+    distinct = {id(config): config for config in configs}
+    return [config for config in distinct.values() if hasattr(config, "_attn_implementation")]

@@ -12,9 +12,10 @@ from vlm_ddp.inputs.chat import ChatEncoder
 from vlm_ddp.inputs.prompts import REMEMBERED
 from vlm_ddp.inputs.resolution import Resolution
 from vlm_ddp.inputs.without_chat import PlainEncoder
-from vlm_ddp.nets import adapters, families, model_files
+from vlm_ddp.nets import edits, families
 from vlm_ddp.nets.backbone import Backbone
-from vlm_ddp.nets.model_files import ModelFiles
+from vlm_ddp.nets.loading import adapters, model_files, placement
+from vlm_ddp.nets.loading.model_files import ModelFiles
 from vlm_ddp.util.errors import UserError
 
 
@@ -51,7 +52,7 @@ def load_encoder(files: ModelFiles, options: PromptOptions | None = None) -> Pro
     given = dataclasses.asdict(options)
     given["longest_edge"] = resolution.apply(processor, config, wanted)
 
-    settings = {name: given[name] or files.info.get(name) for name in REMEMBERED}
+    settings = {name: given[name] or getattr(files.info, name) for name in REMEMBERED}
     has_chat = getattr(processor, "chat_template", None) and not config.is_encoder_decoder
     encoder_class = family.encoder or ChatEncoder
     if issubclass(encoder_class, ChatEncoder) and not has_chat:
@@ -60,7 +61,7 @@ def load_encoder(files: ModelFiles, options: PromptOptions | None = None) -> Pro
     encoder.marks_answers = family.marks_answers
     # Many models have spare rows of embeddings. A new token in one of those has to learn as well.
     tokens, rows = len(processor.tokenizer), config.get_text_config(decoder=True).vocab_size
-    if not files.info.get("vocabulary") and has_idle_last_token(processor, rows):
+    if not files.info.vocabulary and has_idle_last_token(processor, rows):
         tokens -= 1
         encoder.control.add(rows)  # it has no embedding, so a user who types it gets its letters
     if tokens > rows or (options.processor and tokens > len(files.processor().tokenizer)):
@@ -85,18 +86,15 @@ def load_model[Model: Backbone](
     kernel: str = "auto",
     model_class: type[Model] = Backbone,  # type: ignore[assignment]
 ) -> Model:
-    """Frozen, on the device, and at the highest level that is known to be exact for it."""
+    """Frozen, and on the device. It shares nothing until the check has found what it may."""
     options = attention_options(kernel)
-    if files.base and files.info.get("qlora"):  # so that it answers as it did in its run
+    if files.base and files.info.qlora:  # so that it answers as it did in its run
         options |= adapters.in_4_bits(files.config(), dtype, device)
     model = model_class(model_files.load(files.root, **options), dtype)
     if files.base:
         model.lora = adapters.load(model.net, files.folder)
-    model.requires_grad_(False).eval().place(device)
-    if "sharing" in files.info:
-        model.use(files.info["sharing"] | {"unused": []})
-    elif model.family.tested:
-        model.set_level(model.family.highest_level)
+    edits.apply(model, files.folder)
+    placement.place(model.requires_grad_(False).eval(), device)
     return model
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from vlm_ddp.nets.downloads import weight_files
+from vlm_ddp.nets.loading.downloads import weight_files
 
 NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 

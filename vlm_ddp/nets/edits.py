@@ -1,0 +1,152 @@
+"""What someone has changed in a model. An edit must take effect, or the run must say why not."""
+
+import dis
+from collections import OrderedDict
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from vlm_ddp.nets.backbone import Backbone
+from vlm_ddp.nets.changes import Change
+from vlm_ddp.nets.loading import downloads, model_files
+from vlm_ddp.nets.sharing import attention
+from vlm_ddp.util import scripts_folder
+from vlm_ddp.util.errors import UserError
+
+STEPS = ("encode_images", "edit_features", "image_features", "language_model", "head")
+LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "kernels", "vlm_ddp")
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+OWN_WEIGHTS = "weights of its own"
+FILE = "edit_weights.safetensors"
+
+
+def package_of(code: Any) -> str:
+    """Of a class, a function, or a `partial` of one."""
+    code = getattr(code, "func", code)
+    return str(getattr(code, "__module__", "")).partition(".")[0]
+
+
+def instructions(code: CodeType) -> list[Any]:
+    """What a function does, whatever its comments, docstring and line numbers are."""
+    found = []
+    for instruction in dis.get_instructions(code):
+        value = instruction.argval
+        if isinstance(value, CodeType):
+            value = instructions(value)
+        found.append((instruction.opname, value))
+    return found
+
+
+def code_of(model: Backbone, method: str) -> list[Any]:
+    code = getattr(getattr(model, method), "__code__", None)
+    return instructions(code) if code else []
+
+
+def is_edited(model: Backbone, method: str) -> bool:
+    return code_of(model, method) != instructions(getattr(Backbone, method).__code__)
+
+
+def in_methods(model: Backbone) -> list[str]:
+    return [name for name in (*STEPS, "edit_layers") if is_edited(model, name)]
+
+
+def asks_if_training(model: Backbone, method: str) -> bool:
+    return "'training'" in repr(code_of(model, method))
+
+
+def in_layers(model: Backbone) -> dict[str, list[Change]]:
+    """Edits to the library's modules, each with the changes that would take it back, if any do."""
+    if "forward" in vars(model.net):
+        raise UserError(
+            "the library's top-level `forward` has been replaced, and only its head would run. "
+            "Edit `language_model` or `head` in models.py instead"
+        )
+    found: dict[str, list[Change]] = {}
+    for module in model.net.modules():
+        kind = type(module).__name__
+        for name in HOOKS:
+            hooks = getattr(module, name)
+            stock = [(key, hook) for key, hook in hooks.items() if package_of(hook) in LIBRARIES]
+            if len(stock) < len(hooks):
+                without = Change(module, name, OrderedDict(stock))
+                found.setdefault(f"a hook on {kind}", []).append(without)
+        if package_of(module.forward) not in LIBRARIES:
+            found[f"the forward of {kind}"] = []
+        if isinstance(module, LoraLayer) and module.active_adapters != ["default"]:
+            found["another adapter"] = []
+
+    for config in attention.configs_of(model.net):
+        name = config._attn_implementation
+        if not attention.is_stock(name):
+            plain = Change(config, "_attn_implementation_internal", "sdpa")
+            found.setdefault(f"the attention function {name}", []).append(plain)
+    if model.own_attention:
+        plain = Change(model, "own_attention", None)
+        found.setdefault(f"the attention function {model.own_attention}", []).append(plain)
+    return found
+
+
+def require(model: Backbone, trained_with: list[str], advice: str) -> None:
+    """Refuse to answer without the edits that a checkpoint has trained with."""
+    if not trained_with:
+        return
+    present = {in_package(), *in_methods(model), *in_layers(model)}
+    if model.own_weights:
+        present.add(OWN_WEIGHTS)
+    missing = [edit for edit in trained_with if edit not in present]
+    if missing:
+        raise UserError(f"{lacking(missing)}. {advice}")
+
+
+def in_package() -> str:
+    """Names an edit that shows only in the model's output."""
+    return f"the code in vlm_ddp/ with the checksum {code_checksum()}"
+
+
+def code_checksum() -> str:
+    files = scripts_folder.sources().values()
+    return downloads.digest([file for file in files if file.suffix == ".py"])
+
+
+def lacking(edits: list[str]) -> str:
+    return f"this model was trained with an edited forward pass ({', '.join(edits)})"
+
+
+# The weights that an edit adds, or makes train beside an adapter. They have a file of their own.
+
+
+def apply(model: Backbone, folder: Path) -> None:
+    """Call `edit_layers`, and load the weights that it adds from the checkpoint in `folder`."""
+    before = {name: t.requires_grad for name, t in model.net.state_dict(keep_vars=True).items()}
+    model.edit_layers()
+    model.set_level(model.level)
+    for name, tensor in all_tensors(model).items():
+        is_new = name not in before
+        if is_new or (model.lora and tensor.requires_grad and not before[name]):
+            model.own_weights.append(name)
+
+    if (folder / FILE).exists() and model.own_weights:
+        wanted, saved = own_tensors(model), load_file(folder / FILE)
+        shapes = [{(name, t.shape) for name, t in one.items()} for one in (wanted, saved)]
+        model_files.refuse_missing(str(folder / FILE), [name for name, _ in shapes[0] ^ shapes[1]])
+        for name, tensor in wanted.items():
+            tensor.data = saved[name].to(tensor.device)
+
+
+def all_tensors(model: Backbone) -> dict[str, Tensor]:
+    state = model.state_dict(keep_vars=True)
+    return {name.removeprefix("net."): tensor for name, tensor in state.items()}
+
+
+def own_tensors(model: Backbone) -> dict[str, Tensor]:
+    tensors = all_tensors(model)
+    return {name: tensors[name] for name in model.own_weights}
+
+
+def save(tensors: dict[str, Tensor], folder: Path) -> None:
+    if tensors:
+        save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / FILE)

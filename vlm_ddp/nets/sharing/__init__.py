@@ -1,0 +1,1 @@
+"""Looking at each image once: the vision tower's cache, and a prefix that questions share."""
