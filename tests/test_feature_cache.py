@@ -238,11 +238,11 @@ def test_augmentation_differs_by_epoch_and_does_not_tilt_a_page_whose_answers_ho
 
 
 def test_a_write_that_fails_is_reported_and_training_goes_on(
-    tiny, docs, tmp_path, empty_cache, monkeypatch
+    tiny, docs, tmp_path, empty_cache, monkeypatch, capsys
 ):
     def fail(*_):
         raise MemoryError("no room for a copy")
 
     monkeypatch.setattr(feature_cache, "save_file", fail)
-    folder = train(tiny("smolvlm"), docs, tmp_path / "run", "--use-lora")
-    assert (folder / "train.log").read_text().count("no room for a copy") == 1
+    train(tiny("smolvlm"), docs, tmp_path / "run", "--use-lora")
+    assert capsys.readouterr().out.count("no room for a copy") == 1

@@ -15,15 +15,18 @@ from support import (
     NO_DROPOUT,
     ROOT,
     argv,
+    assert_same_metrics,
     assert_same_weights,
     cut_back,
+    finish,
     metrics,
-    run,
     saved_weights,
+    start,
     train,
 )
 
 from benchmarks import tiny_types
+from vlm_ddp.parallel import launch
 from vlm_ddp.util import checkpoint_format, scripts_folder
 
 EVERY_STEP = ("--use-lora", "--global-batch-size", 4, "--save-steps", 1, "--keep-checkpoints", 99)
@@ -52,8 +55,12 @@ def changed(name, folder):
     scripts_folder.copy(folder)
     subprocess.run(["git", "apply", ROOT / f"docs/changes/{name}.diff"], cwd=folder, check=True)
 
-    def train_copy(model, dataset, output, *more, status=0):
-        run(argv(model, dataset, output, *more), 2, partial(main_of_copy, folder), status)
+    def train_copy(model, dataset, output, *more, ranks=2):
+        with launch.meeting_point():  # one rank too needs a process of its own
+            processes = start(
+                argv(model, dataset, output, *more), ranks, partial(main_of_copy, folder)
+            )
+            assert finish(processes) == [0] * ranks
         return output
 
     return train_copy
@@ -169,3 +176,26 @@ def test_an_exception_for_a_model(docs, tmp_path, capsys):
     folder = train_copy(model, docs, tmp_path / "run", "--use-lora", "--lr", 1e-2)
     assert "Sharing: prefix, checked" in (folder / "train.log").read_text()
     assert metrics(folder)[-1]["docs_val_loss"] < metrics(folder)[0]["docs_val_loss"]
+
+
+@pytest.mark.parametrize("name", ["merge_tokens", "attention", "distillation", "neftune"])
+def test_a_change_to_the_model_takes_effect_and_agrees_at_every_level_and_on_two_ranks(
+    tiny, docs, tmp_path, name
+):
+    model = tiny("smolvlm")
+    more = ("--use-lora", *NO_DROPOUT, "--global-batch-size", 5, "--max-steps", 2, "--lr", 1e-4)
+    plain = metrics(train(model, docs, tmp_path / "plain", *more))
+    if name == "distillation":
+        teacher = train(model, docs, tmp_path / "teacher", "--no-validation", "--lr", 0.01)
+        more += ("--task", name, "--teacher", teacher)
+    if name == "neftune":
+        more += ("--task", name)
+
+    train_copy = changed(name, tmp_path / "copy")
+    shared = train_copy(model, docs, tmp_path / "two ranks", *more)
+    assert "Sharing: prefix, checked" in (shared / "train.log").read_text()
+    assert metrics(shared)[1]["grad_norm"] != approx(plain[1]["grad_norm"], rel=1e-3)
+    for level in ("prefix", "features", "none"):
+        alone = train_copy(model, docs, tmp_path / level, *more, "--sharing", level, ranks=1)
+        assert_same_metrics(alone, shared)
+        assert_same_weights(alone / "step_2", shared / "step_2", 1e-5)

@@ -40,8 +40,9 @@ class MicroBatch:
     def token_examples(self) -> Tensor:
         """In the shape of `inputs.ids`: the index in the dataset of each token's example.
 
-        It is -1 for padding, for all up to the end of an example's last image, and for text that
-        several examples share. A task that sets `shares_text = False` has no such text.
+        It is -1 for padding, for all up to the end of an example's last image, and for the last
+        token, which predicts nothing. It is also -1 for text that several examples share, unless
+        the task sets `shares_text = False`.
         """
         assert self.inputs is not None
         examples = torch.from_numpy(self.inputs.token_examples())

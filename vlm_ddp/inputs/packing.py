@@ -65,6 +65,7 @@ class Packed:
         for sequence, path in zip(self.sequences, self.paths, strict=True):
             owners = np.full(len(path), sequence.example)
             owners[: sequence.prefix_length] = -1
+            owners[len(sequence.ids) - 1 :] = -1  # if the last token is in the row
             is_shared = is_taken[path] & (examples[path] != owners)
             examples[path] = np.where(is_shared, -1, owners)
             is_taken[path] = True

@@ -35,7 +35,7 @@ class Padded:
         """[sequences, tokens]: see `MicroBatch.token_examples`."""
         examples = np.full(self.ids.shape, -1)
         for row, sequence in zip(examples, self.sequences, strict=True):
-            length = len(sequence.ids) if self.decoder_ids is None else (~sequence.trains).sum()
+            length = len(sequence.ids) - 1 if self.decoder_ids is None else (~sequence.trains).sum()
             row[sequence.prefix_length : length] = sequence.example
         return examples
 

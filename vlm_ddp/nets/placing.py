@@ -14,6 +14,7 @@ from vlm_ddp.inputs.prompts import TOKEN_TYPES
 from vlm_ddp.nets import image_features, image_tokens
 from vlm_ddp.nets.image_features import Features
 from vlm_ddp.nets.sharing import attention, prefix
+from vlm_ddp.util.errors import UserError
 
 if TYPE_CHECKING:
     from vlm_ddp.nets.backbone import Backbone
@@ -27,6 +28,11 @@ def in_place(
     If an edit has changed the number of those, the inputs that come back are new ones.
     """
     net = model.net
+    if isinstance(inputs, Packed) != (model.level == "prefix"):
+        raise UserError(
+            f"this batch was made for another level of sharing than the model's, {model.level}. "
+            "A second model needs `second.set_level(model.level)`, once the check has run"
+        )
     if isinstance(inputs, Padded) and model.level == "whole":
         return inputs, with_pixels(net, inputs)
     images = batch.images

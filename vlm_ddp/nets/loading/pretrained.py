@@ -86,7 +86,7 @@ def load_model[Model: Backbone](
     kernel: str = "auto",
     model_class: type[Model] = Backbone,  # type: ignore[assignment]
 ) -> Model:
-    """Frozen, and on the device. It shares nothing until the check has found what it may."""
+    """Frozen, and on the device. A first-class family starts at the level that it is tested at."""
     options = attention_options(kernel)
     if files.base and files.info.qlora:  # so that it answers as it did in its run
         options |= adapters.in_4_bits(files.config(), dtype, device)
@@ -95,6 +95,8 @@ def load_model[Model: Backbone](
         model.lora = adapters.load(model.net, files.folder)
     edits.apply(model, files.folder)
     placement.place(model.requires_grad_(False).eval(), device)
+    if model.family.tested:
+        model.set_level(model.family.highest_level)
     return model
 
 
