@@ -121,6 +121,7 @@ def load_for_training(
     if vocabulary:
         trainable.check_new_tokens(net, vocabulary)
     edits.apply(model, files.folder)  # calls `edit_layers`
+    edits.warn_of_absent(model, files.info.edits)
     return model.train()
 
 

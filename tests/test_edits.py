@@ -305,6 +305,8 @@ def test_evaluate_the_api_and_the_export_honour_an_edit_or_say_that_they_cannot(
         vlm_ddp.load(folder)
     answers_of(folder, docs, tmp_path / "unedited", status=2)
     assert "These scripts lack that edit" in capsys.readouterr().err
+    train(folder, docs, tmp_path / "second round", *SHORT)
+    assert "This run goes on without that edit" in capsys.readouterr().out
     words = [str(folder), "--output", str(tmp_path / "merged")]
     run(words, main=export.main, status=2)
     assert "--without-edits" in capsys.readouterr().err
@@ -361,6 +363,15 @@ def test_the_weights_that_an_edit_adds_train_resume_and_are_scored(
     )
 
 
+@pytest.mark.parametrize("more", [(), ("--use-lora",)], ids=["full", "lora"])
+def test_a_weight_that_no_checkpoint_would_hold_is_refused(
+    tiny, docs, tmp_path, monkeypatch, capsys, more
+):
+    after_loading(monkeypatch, lambda model: model.net.add_module("gate", nn.Linear(2, 2)))
+    train(tiny("smolvlm"), docs, tmp_path / "run", *more, status=2)
+    assert "gate.weight would train, and no checkpoint would hold it" in capsys.readouterr().err
+
+
 def test_without_speed_ups_every_layer_is_stock(tiny, docs, tmp_path, monkeypatch):
     loaded = []
     after_loading(monkeypatch, loaded.append)
@@ -378,9 +389,11 @@ def test_without_speed_ups_every_layer_is_stock(tiny, docs, tmp_path, monkeypatc
     assert "Speed-ups: none." in log_of(folder)
 
 
-@pytest.mark.parametrize("family", ["smolvlm", "paligemma", "qwen3_5"])
-def test_one_model_serves_several_threads(tiny, docs, family):
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_5"])
+@pytest.mark.parametrize("level", ["prefix", "features"])
+def test_one_model_serves_several_threads(tiny, docs, family, level):
     reader = vlm_ddp.load(tiny(family), max_new_tokens=4, precision="fp32")
+    reader.model.set_level(level)
 
     def ask(number):
         (answer,) = reader.ask(docs / f"images/{number % 5}.png", "Who sent <image>?")

@@ -1,6 +1,9 @@
 """Every shortcut gives the loss, gradients and answers of plain `transformers`, run one
 question at a time."""
 
+from itertools import pairwise
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -246,6 +249,30 @@ def test_bf16_stays_close_to_float32_and_trains_float32_weights(tiny, docs, fami
     assert abs(loss - exact) < 0.03
     assert distance(Result(0, exact_gradients), Result(0, gradients)) < 0.05
     assert {gradient.dtype for gradient in gradients.values()} == {torch.float32}
+
+
+def flash_attention(query, key, value, query_starts, key_starts, *_, scale):
+    """What the GPU's operation computes: in each run, the queries are the last tokens."""
+    outputs = []
+    for queries, keys in zip(pairwise(query_starts), pairwise(key_starts), strict=True):
+        q, k, v = query[slice(*queries)], key[slice(*keys)], value[slice(*keys)]
+        visible = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
+        by_head = [part.transpose(0, 1) for part in (q, k, v)]
+        output = F.scaled_dot_product_attention(*by_head, visible, scale=scale, enable_gqa=True)
+        outputs.append(output.transpose(0, 1))
+    return (torch.cat(outputs),)
+
+
+@pytest.mark.parametrize("more", [(), ("--compile",)], ids=["packed", "in buckets"])
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl"])
+def test_the_runs_that_a_gpu_attends_in_give_the_plain_gradients(
+    tiny, docs, monkeypatch, family, more
+):
+    flash = mock.Mock(wraps=flash_attention)
+    monkeypatch.setattr(attention, "flash_suits", lambda *_: True)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash)
+    assert_equals_plain(Parts(tiny(family), docs, *more))
+    assert flash.called
 
 
 def test_attention_by_head_equals_sdpa():

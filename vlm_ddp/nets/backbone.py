@@ -35,6 +35,7 @@ class Backbone(nn.Module):
         self.parts = trainable.find_parts(net)
         self.lora: peft.LoraConfig | None = None
         self.trained: set[str] = set()  # the parts with a weight that trains; `train` sets it
+        self.library_weights = set(net.state_dict())  # by name
         self.own_weights: list[str] = []  # the names of those that an edit has added
 
         self.level = "whole" if self.family.highest_level == "whole" else "none"

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from vlm_ddp.nets.backbone import Backbone
 from vlm_ddp.nets.changes import Change
-from vlm_ddp.nets.loading import downloads, model_files
+from vlm_ddp.nets.loading import adapters, downloads, model_files
 from vlm_ddp.nets.sharing import attention
 from vlm_ddp.util import scripts_folder
+from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import UserError
 
 STEPS = ("encode_images", "edit_features", "image_features", "language_model", "head")
@@ -92,14 +93,25 @@ def in_layers(model: Backbone) -> dict[str, list[Change]]:
 
 def require(model: Backbone, trained_with: list[str], advice: str) -> None:
     """Refuse to answer without the edits that a checkpoint has trained with."""
-    if not trained_with:
-        return
+    missing = absent(model, trained_with)
+    if missing:
+        raise UserError(f"{lacking(missing)}. {advice}")
+
+
+def warn_of_absent(model: Backbone, trained_with: list[str]) -> None:
+    """To train on without them may be the experiment."""
+    missing = absent(model, trained_with)
+    if missing:
+        log.warning(f"Note: {lacking(missing)}. This run goes on without that edit.")
+
+
+def absent(model: Backbone, edits: list[str]) -> list[str]:
+    if not edits:
+        return []
     present = {in_package(), *in_methods(model), *in_layers(model)}
     if model.own_weights:
         present.add(OWN_WEIGHTS)
-    missing = [edit for edit in trained_with if edit not in present]
-    if missing:
-        raise UserError(f"{lacking(missing)}. {advice}")
+    return [edit for edit in edits if edit not in present]
 
 
 def in_package() -> str:
@@ -135,6 +147,22 @@ def apply(model: Backbone, folder: Path) -> None:
         model_files.refuse_missing(str(folder / FILE), [name for name, _ in shapes[0] ^ shapes[1]])
         for name, tensor in wanted.items():
             tensor.data = saved[name].to(tensor.device)
+
+
+def refuse_unsaved(model: Backbone) -> None:
+    in_adapter = adapters.tensors(model.net, model.lora) if model.lora else {}
+    for name, weight in model.named_weights():
+        if not weight.requires_grad or name in model.own_weights:
+            continue
+        if model.lora:
+            is_saved = adapters.stored_name(name) in in_adapter
+        else:
+            is_saved = name in model.library_weights
+        if not is_saved and not name.startswith(model_files.HEAD):
+            raise UserError(
+                f"{name} would train, and no checkpoint would hold it. Make it, or unfreeze it, "
+                "in `edit_layers` of models.py"
+            )
 
 
 def all_tensors(model: Backbone) -> dict[str, Tensor]:

@@ -75,7 +75,8 @@ def hidden_states(
         if model.family.tested:
             arguments |= ready_masks(inputs, model.dtype)
     output = model.language_model(**arguments, use_cache=False)
-    if model.memory is not None and "inputs_embeds" in arguments and not torch.is_grad_enabled():
+    has_encoder = model.net.config.is_encoder_decoder and "inputs_embeds" in arguments
+    if has_encoder and model.memory is not None and not torch.is_grad_enabled():
         model.memory["encoder"] = (arguments["inputs_embeds"], output.encoder_last_hidden_state)
 
     hidden = output.last_hidden_state.flatten(0, 1)

@@ -121,6 +121,7 @@ class Check:
     def checking(self) -> Iterator[None]:
         model = self.model
         was_training = model.training
+        edits.refuse_unsaved(model)
         # A model that only answers has no gradients to compare, so a few weights get one.
         lent = [] if any(w.requires_grad for w in model.parameters()) else some_weights(model)
         for weight in lent:
