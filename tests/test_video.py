@@ -1,6 +1,5 @@
 """Clips: which frames are decoded, the row formats, and question answering on video."""
 
-import multiprocessing
 import sys
 
 import av
@@ -19,6 +18,7 @@ from vlm_ddp.dataset.media.images import Picture
 from vlm_ddp.dataset.media.video import Clip
 from vlm_ddp.dataset.sources import Options
 from vlm_ddp.nets.generation import generate
+from vlm_ddp.parallel import workers
 from vlm_ddp.util.errors import BadRow
 
 VIDEO_FAMILIES = [
@@ -89,7 +89,7 @@ def test_a_loader_worker_decodes_after_its_parent_has(long_clips):
     """A fork has none of its parent's threads, and would wait for them for ever."""
     clip = encoded(next(iter(long_clips)))
     assert len(clip.sample(2).images) == 2
-    (worker := multiprocessing.get_context("fork").Process(target=clip.sample, args=(2,))).start()
+    (worker := workers.Context.Process(target=clip.sample, args=(2,))).start()
     assert finish([worker], timeout=20) == [0]
 
 

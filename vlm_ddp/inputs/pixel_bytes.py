@@ -11,7 +11,7 @@ from torch import Tensor
 EXACT_FOR = {
     f"{name}ImageProcessor" for name in ("CLIP", "Idefics3", "SmolVLM", "Qwen2VL", "Siglip")
 }
-EXACT_FOR |= {"Idefics3ImageProcessorPil", "SmolVLMImageProcessorPil"}  # with torchvision 0.26
+EXACT_FOR |= {"Idefics3ImageProcessorPil", "SmolVLMImageProcessorPil"}  # see "Versions" in the docs
 
 
 def statistics(processor: Any) -> Tensor | None:

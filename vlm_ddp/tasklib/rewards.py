@@ -77,11 +77,11 @@ class Reward:
         try:
             value = self.function(prediction, row)
         except (Exception, SystemExit) as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
+            *_, (frame, line) = traceback.walk_tb(error.__traceback__)
             raise BadRow(
                 f"for the answer {prediction[:60]!r}, the reward {self.name} raised "
                 f"{type(error).__name__}: {first_line(error)} "
-                f"({Path(place.filename).name}, line {place.lineno})"
+                f"({Path(frame.f_code.co_filename).name}, line {line})"
             ) from None
         if getattr(value, "ndim", None) == 0:  # a scalar of NumPy or PyTorch
             value = value.item()

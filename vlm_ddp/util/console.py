@@ -75,7 +75,6 @@ def setup(speaks: bool = True, file: Path | None = None) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", category=FutureWarning, module="torch|transformers|peft")
     warnings.filterwarnings("ignore", ".*could be decompression bomb")  # we have a limit of our own
     # DDP says this of Florence-2's depthwise kernels, which are too small for it to matter.
     warnings.filterwarnings("ignore", "Grad strides do not match")

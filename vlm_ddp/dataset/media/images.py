@@ -126,7 +126,7 @@ class Picture:
                 image.seek(index)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        if image.format == "PNG" and image.mode in ("L", "RGB") and "transparency" in image.info:
+        if image.format == "PNG" and image.mode == "RGB" and "transparency" in image.info:
             scale_transparent_colour(image, bits=header[24])
         return image
 
@@ -185,10 +185,7 @@ def open_image(stream: BinaryIO) -> Image.Image:
 def scale_transparent_colour(image: Image.Image, bits: int) -> None:
     """Pillow scales a PNG's pixels to 8 bits, but not the colour that is marked as transparent."""
     colour = image.info["transparency"]
-    if image.mode == "RGB":
-        image.info["transparency"] = tuple(value >> (bits - 8) for value in colour)
-    elif colour < 2**bits:  # a larger grey has been scaled, as Pillow 13.1 does
-        image.info["transparency"] = colour * 255 // (2**bits - 1)
+    image.info["transparency"] = tuple(value >> (bits - 8) for value in colour)
 
 
 def load(image: Image.Image, side: int | None = None) -> Image.Image:
