@@ -7,7 +7,6 @@ python -m benchmarks.extraction sizes --model model_checkpoints/receipts --count
 
 import argparse
 import json
-import os
 import shutil
 import sys
 import time
@@ -22,12 +21,22 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import vlm_ddp
-from benchmarks.compare import hardware, timed
-from benchmarks.scripts import ROOT, WORK, print_header, print_row, read_lines, run_script
+from benchmarks.scripts import (
+    ROOT,
+    WORK,
+    emptied,
+    hardware,
+    print_header,
+    print_row,
+    read_lines,
+    run_script,
+    timed,
+)
 from vlm_ddp import export
 from vlm_ddp.dataset import Options, documents, sources
 from vlm_ddp.scoring import Scores, report
 from vlm_ddp.synthetic import demo
+from vlm_ddp.util.checkpoint_info import Info
 
 FOLDER = WORK / "extraction"
 EXTRACT = "import sys, vlm_ddp; vlm_ddp.load(sys.argv[1]).extract(sys.argv[2])"
@@ -41,19 +50,19 @@ def clocked(work: Callable[[], Any]) -> tuple[Any, float, float]:
 
 
 @torch.no_grad()
-def plain_loop(net: Any, processor: Any, info: dict[str, Any], files: list[Path]) -> list[str]:
+def plain_loop(net: Any, processor: Any, info: Info, files: list[Path]) -> list[str]:
     """As a model card shows it: one question about one image in each call."""
     texts = []
     for file in files:
         image = Image.open(file).convert("RGB")
-        for question in info["questions"]:
-            text = info["prompt_template"].replace("{question}", question)
+        for question in info.questions:
+            text = info.prompt_template.replace("{question}", question)
             content = [{"type": "image"}, {"type": "text", "text": text}]
             messages = [{"role": "user", "content": content}]
             prompt = processor.apply_chat_template(messages, add_generation_prompt=True)
             inputs = processor(text=prompt, images=[image], return_tensors="pt")
             inputs = inputs.to(net.device, net.dtype)
-            ids = net.generate(**inputs, eos_token_id=info["stop_tokens"])[0]
+            ids = net.generate(**inputs, eos_token_id=info.stop_tokens)[0]
             answer = ids[inputs["input_ids"].shape[1] :]
             texts.append(processor.decode(answer, skip_special_tokens=True).strip())
     return texts
@@ -72,7 +81,7 @@ def ratio(args: argparse.Namespace) -> None:
 
     def ours(files: list[Path]) -> list[str]:
         """`extract` is `ask` with the trained questions, but gives values and not their texts."""
-        questions = reader.info["questions"]
+        questions = reader.info.questions
         return [answer.text for answers in reader.ask(files, questions) for answer in answers]
 
     plain(files[:1]), ours(files[:1])
@@ -113,10 +122,8 @@ def measure(model: Path, folder: Path) -> dict[str, str]:
     }
     figures = {}
     for title, command in commands.items():
-        before = cpu_seconds_of_children()
-        result = timed(command, FOLDER / "log")
-        cpu_seconds = cpu_seconds_of_children() - before
-        figures[title] = f"{result['seconds']} s, {cpu_seconds:.1f} CPU s, {result['peak_gb']} GB"
+        result = timed(command, FOLDER / "log", emptied(FOLDER / "cache"))
+        figures[title] = "{seconds} s, {cpu_seconds} CPU s, {peak_gb} GB".format_map(result)
 
     examples = sources.from_files([folder / "train.jsonl"], Options())
     scores = Scores({}, "", True, read_lines(folder / "out/predictions.jsonl"), Counter(), examples)
@@ -124,11 +131,6 @@ def measure(model: Path, folder: Path) -> dict[str, str]:
     _, seconds, cpu_seconds = clocked(write)
     figures["its report alone"] = f"{seconds:.1f} s, {cpu_seconds:.1f} CPU s"
     return figures
-
-
-def cpu_seconds_of_children() -> float:
-    times = os.times()
-    return times.children_user + times.children_system
 
 
 def sizes(args: argparse.Namespace) -> None:

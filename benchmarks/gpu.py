@@ -9,10 +9,8 @@ have their real sizes and random weights. It needs pytest and pytest-xdist, and 
 """
 
 import argparse
-import importlib.util
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -24,22 +22,18 @@ from xml.etree import ElementTree
 import torch
 import transformers
 
-from benchmarks import compare
-from benchmarks.scripts import ROOT, WORK, print_header, print_row
-from benchmarks.workloads import Workload
-from vlm_ddp.nets import random_models
-from vlm_ddp.synthetic import demo
+from benchmarks import inputs, trainers
+from benchmarks.inputs import Settings
+from benchmarks.jobs import GPU_JOBS, JOBS, Setup
+from benchmarks.scripts import ROOT, WORK, emptied, environment, hardware, print_header, print_row
 
-JOBS = {  # `batch` is that of a peer's pass
-    "florence": Workload("Florence-2-large", 48, epochs=3, family="florence2", batch=8),
-    "qwen3-vl": Workload("Qwen3-VL-2B", 48, epochs=3, family="qwen3_vl", batch=8),
-    "qwen3.5": Workload("Qwen3.5-0.8B", 48, epochs=3, family="qwen3_5", batch=8),
-}
+PARTS = {name.removeprefix("gpu-"): JOBS[name] for name in GPU_JOBS}
 FIRST, LATER = "ms a step, first epoch", "ms a step, later epochs"
 # An epoch has 24 steps. A peer's are all alike, and ours find their images in the cache later on.
 OUR_WINDOWS = {FIRST: (5, 23), LATER: (26, 42)}
 PEER_WINDOWS = {FIRST: (4, 14)}
 PEER_WORKERS = 8
+PEERS = ("plain", "trl")
 
 
 @dataclass
@@ -62,48 +56,17 @@ class Trial:
         return dict(json.loads(file.read_text()))
 
 
-def write_inputs(name: str, args: argparse.Namespace) -> tuple[Path, Path]:
-    work = JOBS[name]
-    data, model = args.work / f"{name}-data", args.work / f"{name}-model"
-    if not data.exists():
-        page = (128, 160) if args.tiny else (896, 1152)  # 1,008 tokens for Qwen
-        demo.write(data, {"train": work.images, "validation": 1}, sizes=(page,))
-    if not model.exists():
-        corpus = (data / "train.jsonl").read_text().splitlines()
-        options = {"large": True} if work.family == "florence2" else {}
-        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-            random_models.write(work.family, model, corpus, args.tiny, **options)
-        torch.cuda.empty_cache()
-    return data, model
-
-
-def trainers_for(name: str, args: argparse.Namespace) -> list[str]:
-    able = ["ours", "ours --compile", "plain"]
-    if importlib.util.find_spec("trl") and name != "florence":  # TRL trains no encoder-decoder
-        able.append("trl")
-    if args.checkout:
+def trainers_for(name: str, setup: Setup, wanted: list[str] | None) -> list[str]:
+    able = ["ours", "ours --compile"]
+    able += [peer for peer in trainers.peers_for(PARTS[name], setup) if peer in PEERS]
+    if setup.checkout:
         able.append("checkout")
-    return [trainer for trainer in able if not args.trainers or trainer in args.trainers]
+    return [trainer for trainer in able if not wanted or trainer in wanted]
 
 
-def start(name: str, trainer: str, args: argparse.Namespace) -> Trial:
-    data, model = write_inputs(name, args)
-    folder = args.work / "runs" / f"{name}-{''.join(trainer.split())}"
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    job = compare.settings(JOBS[name], model, data, folder) | {
-        "precision": "bf16" if torch.cuda.is_available() else "fp32",
-        "attention": "sdpa",
-        "workers": min(PEER_WORKERS, (os.cpu_count() or 2) - 2),
-    }
-    is_peer = trainer in ("plain", "trl")
-    if is_peer:
-        (folder / "job.json").write_text(json.dumps(job))
-        script = [ROOT / "benchmarks" / "peers.py", trainer, folder / "job.json"]
-    else:
-        _, *script = compare.our_command(job, JOBS[name], trainer.split()[1:])
-    if trainer == "checkout":
-        script[0] = args.checkout.resolve() / "train_ddp.py"
+def start(name: str, trainer: str, settings: Settings, setup: Setup) -> Trial:
+    folder = emptied(setup.work / "runs" / f"{name}-{''.join(trainer.split())}")
+    is_peer = trainers.is_peer(trainer)
     plan = {
         "folder": str(folder),
         "windows": PEER_WINDOWS if is_peer else OUR_WINDOWS,
@@ -114,13 +77,12 @@ def start(name: str, trainer: str, args: argparse.Namespace) -> Trial:
     }
     (folder / "plan.json").write_text(json.dumps(plan))
 
-    command = [sys.executable, ROOT / "benchmarks" / "probe.py", folder / "plan.json", *script]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "VLM_DDP_CACHE": str(folder / "cache")}
-    environment["USE_HUB_KERNELS"] = "NO"  # or the peers would try to download some
-    environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    python, *script = trainers.command(trainer, settings, folder, setup)
+    command = [python, str(ROOT / "benchmarks" / "probe.py"), str(folder / "plan.json"), *script]
     with (folder / "log").open("w") as log:
+        variables = environment(folder / "cache")
         process = subprocess.Popen(
-            list(map(str, command)), stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment
+            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=variables
         )
     return Trial(name, trainer, folder, process)
 
@@ -130,8 +92,8 @@ def start_checks(args: argparse.Namespace) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-m", "pytest", "-q", "-n", str(workers), "tests/test_cuda.py"]
     command.append(f"--junitxml={args.work / 'checks.xml'}")
     with (args.work / "checks.log").open("w") as log:
-        environment = os.environ | {"VLM_DDP_TEST_CUDA": "1"}
-        return subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log, env=environment)
+        variables = os.environ | {"VLM_DDP_TEST_CUDA": "1"}
+        return subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log, env=variables)
 
 
 def outcomes(report: Path) -> dict[str, Any]:
@@ -149,10 +111,10 @@ def outcomes(report: Path) -> dict[str, Any]:
 def add_ratios(job: dict[str, dict[str, Any]]) -> None:
     """The times as fast as each peer, over the steps of three epochs."""
     for trainer, figures in job.items():
-        if trainer in ("plain", "trl") or LATER not in figures:
+        if trainer in PEERS or LATER not in figures:
             continue
         mean = (figures[FIRST] + 2 * figures[LATER]) / 3
-        for peer in ("plain", "trl"):
+        for peer in PEERS:
             if FIRST in job.get(peer, {}):
                 figures[f"ratio to {peer}"] = job[peer][FIRST] / mean
 
@@ -161,7 +123,7 @@ def show(results: dict[str, Any]) -> None:
     columns = [FIRST, LATER, "busy", "peak GB", "operations", "GB moved", "TFLOP"]
     columns += ["ratio to plain", "ratio to trl"]
     print_header("job", "trainer", *columns)
-    for name in JOBS:
+    for name in PARTS:
         for trainer, figures in results.get(name, {}).items():
             cells = [f"{figures[column]:.4g}" if column in figures else "" for column in columns]
             print_row(name, trainer, *(["failed"] if "error" in figures else cells))
@@ -175,29 +137,43 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", help=f"of checks, {', '.join(JOBS)}")
+    parser.add_argument("parts", nargs="*", help=f"of checks, {', '.join(PARTS)}")
     parser.add_argument("--trainers", nargs="+", help="of ours, 'ours --compile', plain, trl")
     parser.add_argument("--checkout", type=Path, help="another copy of this project, to time too")
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--work", type=Path, default=WORK / "gpu")
     parser.add_argument("--output", type=Path, help="default: results.json in --work")
     args = parser.parse_args()
-    parts = args.parts or ["checks", *JOBS]
-    if set(parts) - {"checks", *JOBS}:
-        parser.error(f"the parts are checks, {', '.join(JOBS)}")
+    parts = args.parts or ["checks", *PARTS]
+    if set(parts) - {"checks", *PARTS}:
+        parser.error(f"the parts are checks, {', '.join(PARTS)}")
     if not torch.cuda.is_available() and not args.tiny:
         parser.error("there is no GPU; --tiny rehearses on the CPU")
+    if args.checkout and not (args.checkout / "train_ddp.py").exists():
+        parser.error(f"--checkout {args.checkout} has no train_ddp.py")
     args.work = args.work.resolve()
+    setup = Setup(
+        args.work,
+        offline=True,
+        tiny=args.tiny,
+        precision="bf16" if torch.cuda.is_available() else "fp32",
+        checkout=args.checkout.resolve() if args.checkout else None,
+        peer_workers=PEER_WORKERS,
+    )
     args.work.mkdir(parents=True, exist_ok=True)
     output = args.output or args.work / "results.json"
     results = json.loads(output.read_text()) if output.exists() else {}
-    results["hardware"] = compare.hardware()
+    results["hardware"] = hardware()
     results["versions"] = {"torch": torch.__version__, "transformers": transformers.__version__}
 
     # What takes long needs no quiet machine: the checks, imports, and compiling.
     checks = start_checks(args) if "checks" in parts else None
-    names = [name for name in JOBS if name in parts]
-    trials = [start(name, trainer, args) for name in names for trainer in trainers_for(name, args)]
+    trials = []
+    for name, job in PARTS.items():
+        if name in parts:
+            settings = inputs.prepare(name, job, setup)
+            for trainer in trainers_for(name, setup, args.trainers):
+                trials.append(start(name, trainer, settings, setup))
     if checks:
         checks.wait()
         results["checks"] = outcomes(args.work / "checks.xml")
@@ -205,7 +181,7 @@ def main() -> int:
     for trial in trials:
         trial.wait_until_ready()
 
-    trials.sort(key=lambda trial: trial.trainer in ("plain", "trl"))  # they need all the memory
+    trials.sort(key=lambda trial: trial.trainer in PEERS)  # they need all the memory
     for trial in trials:
         results.setdefault(trial.job, {})[trial.trainer] = trial.figures()
         add_ratios(results[trial.job])

@@ -8,6 +8,7 @@ packs.
 import json
 import os
 import sys
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +18,7 @@ from PIL import Image
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
+CANDIDATES = 8  # in GRPO
 Job = SimpleNamespace
 
 
@@ -26,7 +28,7 @@ def rows(job: Job, split: str) -> Any:
         {
             "image": str(Path(job.data, r["image"])),
             "question": r["question"],
-            "answer": r.get("answer") or r["answers"][0],
+            "answer": r["answers"][0],
         }
         for r in lines
     ]
@@ -83,8 +85,7 @@ def arguments(job: Job) -> dict[str, Any]:
         "dataloader_num_workers": job.workers,
         "eval_strategy": "epoch",
         "eval_on_start": True,
-        "save_strategy": "steps" if job.save_steps else "epoch",
-        "save_steps": job.save_steps or 1,
+        "save_strategy": "epoch",
         "report_to": "none",
         "seed": job.seed,
     }
@@ -192,11 +193,8 @@ def plain(job: Job) -> None:
                 scheduler.step()
                 optimizer.zero_grad()
                 step += 1
-                if job.save_steps and step % job.save_steps == 0:
-                    save()
         validate()
-        if not job.save_steps:
-            save()
+        save()
 
 
 def trainer(job: Job) -> None:
@@ -213,31 +211,69 @@ def trainer(job: Job) -> None:
     ).train()
 
 
-def trl(job: Job) -> None:
+def trl_dataset(job: Job, split: str) -> Any:
     import datasets
-    from trl import SFTConfig, SFTTrainer
 
-    def dataset(split: str) -> Any:
-        lines = [
-            {
-                "images": [row["image"]],
-                "prompt": [{"role": "user", "content": row["question"]}],
-                "completion": [{"role": "assistant", "content": row["answer"]}],
-            }
-            for row in rows(job, split)
-        ]
-        return datasets.Dataset.from_list(lines).cast_column(
-            "images", datasets.List(datasets.Image())
-        )
+    lines = []
+    for row in map(json.loads, Path(job.data, f"{split}.jsonl").read_text().splitlines()):
+        line = {
+            "images": [str(Path(job.data, row["image"]))],
+            "prompt": [{"role": "user", "content": row["question"]}],
+        }
+        if job.kind == "sft":
+            line["completion"] = [{"role": "assistant", "content": row["answers"][0]}]
+        if job.kind == "dpo":
+            for side in ("chosen", "rejected"):
+                line[side] = [{"role": "assistant", "content": row[side]}]
+        lines.append(line)
+    return datasets.Dataset.from_list(lines).cast_column("images", datasets.List(datasets.Image()))
+
+
+def trl(job: Job) -> None:
+    from trl import SFTConfig, SFTTrainer
 
     model, processor = load(job)
     SFTTrainer(
         with_lora(job, model),
         SFTConfig(**arguments(job), max_length=None),
-        train_dataset=dataset("train"),
-        eval_dataset=dataset("validation"),
+        train_dataset=trl_dataset(job, "train"),
+        eval_dataset=trl_dataset(job, "validation"),
         processing_class=processor,
     ).train()
+
+
+def checksum(prediction: str, row: Any = None) -> float:
+    """The reward of both trainers. A group's rewards differ, so we skip none that TRL computes."""
+    return zlib.crc32(prediction.strip().encode()) / 2**32
+
+
+def rewards(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
+    return [checksum(messages[0]["content"]) for messages in completions]
+
+
+def trl_preferences(job: Job) -> float:
+    """DPO or GRPO, with no validation and no dropout, as ours. Returns the loop's seconds."""
+    import trl
+
+    model, processor = load(job)
+    options = arguments(job) | {"eval_strategy": "no", "eval_on_start": False}
+    options |= {"gradient_accumulation_steps": 1, "disable_dropout": True}
+    shared = {"train_dataset": trl_dataset(job, "train"), "processing_class": processor}
+    if job.kind == "dpo":
+        config = trl.DPOConfig(**options, max_length=None)
+        trainer = trl.DPOTrainer(with_lora(job, model), args=config, **shared)
+    else:
+        passes = 1 if CUDA else job.batch  # a whole step would take 10 GB of main memory
+        options["gradient_accumulation_steps"] = passes
+        options["per_device_train_batch_size"] = job.batch * CANDIDATES // passes
+        config = trl.GRPOConfig(
+            **options,
+            num_generations=CANDIDATES,
+            max_completion_length=job.max_new_tokens,
+            generation_kwargs={"suppress_tokens": [model.config.image_token_id]},
+        )
+        trainer = trl.GRPOTrainer(with_lora(job, model), rewards, config, **shared)
+    return trainer.train().metrics["train_runtime"]
 
 
 def swift(job: Job) -> None:
@@ -271,7 +307,6 @@ def swift(job: Job) -> None:
     register_template(
         TemplateMeta("smolvlm", ["<|im_start|>"], prompt, [end + "\n"], [end], template_cls=SmolVLM)
     )
-    Path(job.output).mkdir(parents=True, exist_ok=True)
     for split in ("train", "validation"):
         with Path(job.output, f"{split}.jsonl").open("w") as file:
             for row in rows(job, split):
@@ -312,30 +347,31 @@ def generate(job: Job) -> None:
     model, processor = load(job)
     model = model.to(DEVICE).eval()
     lines = rows(job, "validation")
+    decoding = {"max_new_tokens": job.max_new_tokens, "do_sample": False}
     answers = []
     for start in range(0, len(lines), job.batch):
         batch = lines[start : start + job.batch]
         inputs = prompts(processor, batch, answers=False, padding_side="left").to(DEVICE)
-        output = model.generate(**inputs.to(model.dtype), max_new_tokens=128, do_sample=False)
+        output = model.generate(**inputs.to(model.dtype), **decoding)
         answers += processor.batch_decode(
             output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True
         )
-    Path(job.output).mkdir(parents=True, exist_ok=True)
     Path(job.output, "predictions.jsonl").write_text(
         "".join(json.dumps({"prediction": a.strip()}) + "\n" for a in answers)
     )
 
 
-if __name__ == "__main__":
-    TRAINERS = {
-        "plain": plain,
-        "trainer": trainer,
-        "trl": trl,
-        "swift": swift,
-        "generate": generate,
-    }
-    job = Job(**json.loads(Path(sys.argv[2]).read_text()))
-    TRAINERS[sys.argv[1]](job)
+def main(name: str, job: Job) -> None:
+    peers = {"plain": plain, "trainer": trainer, "trl": trl, "swift": swift, "generate": generate}
+    figures = {}
+    if job.kind in ("dpo", "grpo"):
+        figures["seconds"] = trl_preferences(job)
+    else:
+        peers[name](job)
     if CUDA:
-        peak = torch.cuda.max_memory_allocated() / 1e9
-        Path(job.output, "benchmark.json").write_text(json.dumps({"peak_memory_gb": peak}))
+        figures["peak_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9
+    Path(job.output, "benchmark.json").write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Job(**json.loads(Path(sys.argv[2]).read_text())))

@@ -68,7 +68,8 @@ def load(job: Job) -> Any:
     for name, parameter in net.named_parameters():
         if name not in job.trained:
             parameter.requires_grad_(False)
-            parameter.data = parameter.data.bfloat16()
+            if job.precision == "bf16":
+                parameter.data = parameter.data.bfloat16()
     return Scorer(net, job) if job.task == "video_score" else net
 
 
@@ -143,8 +144,10 @@ def collate_chat(processor: Any, batch: Rows, images: Images) -> dict[str, Any]:
 
 def main(job: Job) -> None:
     hf.set_seed(job.seed)
+    run = Path(job.output, "run")  # as ours is named
     arguments = hf.TrainingArguments(
-        output_dir=job.output,
+        output_dir=str(run),
+        seed=job.seed,
         num_train_epochs=job.epochs,
         per_device_train_batch_size=job.batch_size,
         per_device_eval_batch_size=job.batch_size,
@@ -155,7 +158,7 @@ def main(job: Job) -> None:
         optim="adamw_torch_fused",
         adam_epsilon=1e-6,
         adam_beta2=job.betas[1],
-        bf16=True,
+        bf16=job.precision == "bf16",
         use_cpu=not torch.cuda.is_available(),
         eval_strategy="epoch",
         eval_on_start=True,
@@ -173,7 +176,10 @@ def main(job: Job) -> None:
     trainer.train()
     history = {key: value for row in trainer.state.log_history for key, value in row.items()}
     losses = {f"{name}_val_loss": history[f"eval_{name}_loss"] for name in job.validation}
-    Path(job.output, "final_metrics.json").write_text(json.dumps(losses))
+    (run / "final_metrics.json").write_text(json.dumps(losses))
+    if torch.cuda.is_available():
+        figures = {"peak_memory_gb": torch.cuda.max_memory_allocated() / 1e9}
+        (run / "benchmark.json").write_text(json.dumps(figures))
 
 
 if __name__ == "__main__":

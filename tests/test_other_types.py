@@ -1,17 +1,17 @@
-"""One type of each kind that is not first class. `benchmarks/sweep.py` does this for all."""
+"""One type of each kind that is not first class. `tests/sweep.py` does this for all."""
 
 import re
 
 import pytest
+import sweep
+import tiny_types
 import torch
-from support import ROOT, Parts
+from support import Parts
 from transformers import AutoProcessor
-
-from benchmarks import sweep, tiny_types
 
 
 def documented(model_type):
-    page = (ROOT / "docs/models.md").read_text().partition(sweep.HEADER)[2]
+    page = sweep.PAGE.read_text().partition(sweep.HEADER)[2]
     return re.search(rf"^\| `{model_type}` \| ([\w ]+) \|", page, re.MULTILINE)[1]
 
 

@@ -16,11 +16,10 @@ from support import ROOT, Parts, metrics, noise, read_rows, run, train, write_ro
 import evaluate
 import models
 import tasks
-from benchmarks import counted
+from benchmarks import real_sizes
 from tasks import text_to_video
 from vlm_ddp import flags
 from vlm_ddp.dataset import sources
-from vlm_ddp.nets import random_models
 from vlm_ddp.nets.generation import Sampling
 from vlm_ddp.tasklib import llava_assembly
 
@@ -39,6 +38,14 @@ CLIP_LARGE = {
     "num_attention_heads": 16,
 }
 CLIP_LARGE |= {"image_size": 336, "patch_size": 14}
+QWEN2_7B = {
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+}
 PROJECTOR = 1024 * 4096 + 4096 * 4096 + 2 * 4096
 
 
@@ -93,7 +100,7 @@ def test_typed_flags_win_over_a_recipes_other_way_to_say_the_same():
 
 
 def test_qwen3_vl_documents_at_full_size():
-    config, _ = random_models.BUILDERS["qwen3_vl"](["x"], False)
+    config, _ = real_sizes.qwen3_vl(["x"])
     args = parsed("qwen3_vl_documents")
     _, total, trained = built(config, args)
     adapters = 28 * 8 * (2 * 2 * 2048 + 2 * (2048 + 1024) + 3 * (2048 + 6144))
@@ -102,7 +109,8 @@ def test_qwen3_vl_documents_at_full_size():
 
 
 def test_florence2_docvqa_at_full_size():
-    config, args = counted.geometries()["Florence-2-large"].config, parsed("florence2_docvqa")
+    config, _ = real_sizes.florence2(["x"], large=True)
+    args = parsed("florence2_docvqa")
     assert (args.batch_size, args.lr, args.epochs, args.schedule, args.use_lora) == (
         6,
         1e-6,
@@ -124,9 +132,8 @@ def test_florence2_docvqa_at_full_size():
 @pytest.mark.parametrize("more", [(), ("--use-lora",), ("--dora",)], ids=str)
 def test_video_score_at_full_size(more):
     args = parsed("video_score", *more)
-    _, total, trained = built(
-        counted.geometries()["Qwen2-VL-7B, `--max-pixels 1003520`"].config, args
-    )
+    config = hf.Qwen2VLConfig(text_config=QWEN2_7B, vision_config={"hidden_size": 3584})
+    _, total, trained = built(config, args)
     adapters = 28 * 8 * (2 * 2 * 3584 + 2 * (3584 + 512) + 3 * (3584 + 18944))
     magnitudes = 28 * (3 * 3584 + 2 * 512 + 2 * 18944)
     added = {(): 0, ("--use-lora",): adapters, ("--dora",): adapters + magnitudes}[more]

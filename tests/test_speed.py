@@ -1,29 +1,16 @@
 """Each faster way gives what the plain one does. tests/test_cuda.py runs them on a GPU."""
 
 import copy
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial, wraps
-from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
-from support import (
-    ALL_FAMILIES,
-    FORKS,
-    MAIN_FAMILIES,
-    Parts,
-    assert_equals_plain,
-    finish,
-    noise,
-    start,
-    train,
-)
+from support import ALL_FAMILIES, MAIN_FAMILIES, Parts, assert_equals_plain, noise, train
 from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import gpu_counts
 from vlm_ddp.nets import generation, placing
 from vlm_ddp.nets.check import Check
 from vlm_ddp.nets.check.gradients import Result, distance
@@ -206,20 +193,3 @@ def test_the_delta_rule_gives_the_same_in_long_chunks(tiny, docs):
     short, long = results(forward), results(partial(recurrent.in_long_chunks, forward))
     assert long[0] > short[0]  # the chunks did grow
     torch.testing.assert_close(long[1:], short[1:], atol=1e-3, rtol=1e-3)
-
-
-def count_steps(family, folder):
-    gpu_counts.write_inputs(family, folder, tiny=True)
-    steps = [*gpu_counts.ours(folder), gpu_counts.plain(folder)]
-    return [SimpleNamespace(flops=step.flops, operations=step.operations) for step in steps]
-
-
-@pytest.mark.parametrize("family", ["florence2", "qwen3_vl"])
-def test_on_a_fake_gpu_a_step_does_less_than_a_plain_one(tmp_path, family):
-    finish(start([], 0))  # starts the server that processes are forked from
-    with ProcessPoolExecutor(1, FORKS) as process:  # a fake GPU changes PyTorch for good
-        first, later, plain = process.submit(count_steps, family, tmp_path).result()
-    assert 0 < later.flops < first.flops < plain.flops
-    assert later.operations.total() < 0.6 * plain.operations.total()
-    assert "_local_scalar_dense" not in later.operations  # reading a value back
-    assert ("_flash_attention_backward" in later.operations) == (family == "qwen3_vl")

@@ -8,6 +8,7 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tiny_types
 import torch
 from pytest import approx
 from samples import png
@@ -23,7 +24,6 @@ from support import (
     train,
 )
 
-from benchmarks import tiny_types
 from vlm_ddp.util import checkpoint_format, scripts_folder
 
 EVERY_STEP = ("--use-lora", "--global-batch-size", 4, "--save-steps", 1, "--keep-checkpoints", 99)

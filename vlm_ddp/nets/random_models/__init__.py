@@ -1,7 +1,8 @@
-"""Models of the real classes with random weights: tiny ones to test, and real sizes to time."""
+"""Tiny models of the real classes, with random weights."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Literal
 
 import torch
 import transformers as hf
@@ -38,7 +39,6 @@ BUILDERS: dict[str, Callable[..., ConfigAndProcessor]] = {
     "glm_ocr": others.glm_ocr,
     "paddleocr_vl": others.paddleocr_vl,
 }
-REAL_SIZES = ("florence2", "smolvlm", "smolvlm2", "llava", "qwen3_vl", "qwen3_5")
 
 
 @torch.no_grad()
@@ -51,16 +51,14 @@ def add_noise(net: torch.nn.Module) -> None:
 
 
 def write(
-    family: str, folder: Path, corpus: Iterable[str], tiny: bool = False, **options: bool
+    family: str, folder: Path, corpus: Iterable[str], tiny: Literal[True] = True, **options: bool
 ) -> Path:
-    if not tiny and family not in REAL_SIZES:
-        raise UserError(f"{family} has only a tiny size; real sizes: {', '.join(REAL_SIZES)}")
-    config, processor = BUILDERS[family](corpus, tiny, **options)
+    config, processor = BUILDERS[family](corpus, **options)
     torch.manual_seed(0)
     net = hf.AutoModelForImageTextToText.from_config(config)
-    if tiny and family not in CLASSIC:
+    if family not in CLASSIC:
         add_noise(net)
-    net.to(torch.float32 if tiny else torch.bfloat16).save_pretrained(folder)
+    net.to(torch.float32).save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
 
@@ -78,5 +76,5 @@ def small(family: str) -> Path:
     sources = sorted(Path(__file__).parent.glob("*.py"))
     key = repr((family, corpus)).encode() + b"".join(path.read_bytes() for path in sources)
     return storage.cached_folder(
-        "new_models", key, lambda folder: write(family, folder, corpus, tiny=True, **options)
+        "new_models", key, lambda folder: write(family, folder, corpus, **options)
     )

@@ -37,7 +37,7 @@ def sliding_decoder(
     )
 
 
-def gemma3(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
+def gemma3(corpus: Iterable[str]) -> ConfigAndProcessor:
     """An image is 16 tokens, twice the window. The template and the tokenizer each add a BOS."""
     named = {
         "boi_token": "<start_of_image>",
@@ -70,7 +70,7 @@ def gemma3(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
     return config, processor
 
 
-def gemma4(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
+def gemma4(corpus: Iterable[str]) -> ConfigAndProcessor:
     """The small models' per-layer inputs and shared keys, with the large ones' two-way images.
 
     Every image is scaled to nearly 70 tokens, the lowest limit that the processor accepts.
@@ -137,7 +137,7 @@ def gemma4(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
     return config, processor
 
 
-def paligemma(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
+def paligemma(corpus: Iterable[str]) -> ConfigAndProcessor:
     """It has no chat template: the processor takes the answer as `suffix`."""
     text_tokenizer = gemma_tokenizer(corpus, [], "<bos> $A", {"image_token": "<image>"})
     image_processor = hf.SiglipImageProcessor(size={"height": 32, "width": 32})

@@ -17,7 +17,7 @@ from vlm_ddp.nets.random_models.parts import (
 from vlm_ddp.nets.random_models.qwen import QWEN3_TOKENS, chatml, tower
 
 
-def mistral3(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
+def mistral3(corpus: Iterable[str]) -> ConfigAndProcessor:
     """As in Ministral 3, queries grow with their position. A token ends each row of an image."""
     specials = ["[IMG]", "[IMG_BREAK]", "[IMG_END]", "[TOOL_CALLS]", "[ARGS]"]
     pairs = ["INST", "SYSTEM_PROMPT", "THINK", "AVAILABLE_TOOLS", "TOOL_RESULTS", "MODEL_SETTINGS"]
@@ -42,13 +42,13 @@ def mistral3(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
         text_config=decoder(
             text_tokenizer, "ministral3", rope_parameters=rope, max_position_embeddings=2048
         ),
-        vision_config=vit(tiny=True) | {"model_type": "pixtral", "image_size": 256},
+        vision_config=vit() | {"model_type": "pixtral", "image_size": 256},
         image_token_index=processor.image_token_id,
     )
     return config, processor
 
 
-def lfm2_vl(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
+def lfm2_vl(corpus: Iterable[str]) -> ConfigAndProcessor:
     """An image of more than about 70 pixels a side becomes tiles and a thumbnail."""
     specials = ["<|pad|>", "<|startoftext|>", "<|im_start|>", "<|im_end|>"]
     specials += ["<image>", "<|image_start|>", "<|image_end|>", "<|img_thumbnail|>"]
@@ -90,7 +90,7 @@ def lfm2_vl(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
     return config, processor
 
 
-def glm_ocr(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
+def glm_ocr(corpus: Iterable[str]) -> ConfigAndProcessor:
     """No token closes a turn: the model stops by opening the user's next one."""
     vision_tokens = {
         "image_token_id": "<|image|>",
@@ -134,7 +134,7 @@ def glm_ocr(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
     return hf.GlmOcrConfig(text_config=text, vision_config=tower(), **ids), processor
 
 
-def paddleocr_vl(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
+def paddleocr_vl(corpus: Iterable[str]) -> ConfigAndProcessor:
     """The roles are plain words, and only an answer ends with a token."""
     vision_tokens = {
         "image_token_id": "<|IMAGE_PLACEHOLDER|>",
@@ -165,6 +165,6 @@ def paddleocr_vl(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
     vocabulary = text_tokenizer.get_vocab()
     ids = {name: vocabulary[token] for name, token in vision_tokens.items()}
     config = hf.PaddleOCRVLConfig(
-        text_config=text, vision_config=vit(tiny=True), tie_word_embeddings=False, **ids
+        text_config=text, vision_config=vit(), tie_word_embeddings=False, **ids
     )
     return config, processor

@@ -1,7 +1,7 @@
 """The tokenizers, chat templates and layer sizes that the families have in common."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -67,31 +67,31 @@ def tokenizer(
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, **names | named)
 
 
-def llama(text_tokenizer: hf.PreTrainedTokenizerFast, tiny: bool) -> dict[str, Any]:
+def llama(text_tokenizer: hf.PreTrainedTokenizerFast, tiny: Literal[True] = True) -> dict[str, Any]:
     return {
         "model_type": "llama",
-        "vocab_size": len(text_tokenizer) if tiny else 49280,
-        "hidden_size": 32 if tiny else 576,
-        "intermediate_size": 48 if tiny else 1536,
-        "num_hidden_layers": 2 if tiny else 30,
-        "num_attention_heads": 4 if tiny else 9,
-        "num_key_value_heads": 2 if tiny else 3,
-        "max_position_embeddings": 512 if tiny else 8192,
-        "initializer_range": 0.1 if tiny else 0.02,
+        "vocab_size": len(text_tokenizer),
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.1,
         "bos_token_id": 0,
         "pad_token_id": 1,
         "eos_token_id": text_tokenizer.eos_token_id,
     }
 
 
-def vit(tiny: bool) -> dict[str, Any]:
+def vit(tiny: Literal[True] = True) -> dict[str, Any]:
     return {
-        "hidden_size": 16 if tiny else 768,
-        "intermediate_size": 32 if tiny else 3072,
-        "num_hidden_layers": 2 if tiny else 12,
-        "num_attention_heads": 2 if tiny else 12,
-        "image_size": 32 if tiny else 512,
-        "patch_size": 8 if tiny else 16,
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "image_size": 32,
+        "patch_size": 8,
     }
 
 
@@ -118,7 +118,7 @@ def decoder(
 
 def siglip() -> dict[str, Any]:
     """A tiny tower of 4 by 4 patches."""
-    return vit(tiny=True) | {"model_type": "siglip_vision_model", "vision_use_head": False}
+    return vit() | {"model_type": "siglip_vision_model", "vision_use_head": False}
 
 
 def mrope(section: list[int], **changes: Any) -> dict[str, Any]:

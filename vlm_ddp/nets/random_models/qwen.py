@@ -63,7 +63,7 @@ def vision_ids(text_tokenizer: hf.PreTrainedTokenizerFast) -> dict[str, Any]:
     return {name: vocabulary[token] for name, token in VISION_TOKENS.items()}
 
 
-def qwen2_5_vl(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
+def qwen2_5_vl(corpus: Iterable[str]) -> ConfigAndProcessor:
     """The tower's first layer sees windows of 2 by 2 tokens."""
     text_tokenizer = qwen_tokenizer(corpus, VISION_TOKENS.values(), TOOL_TOKENS)
     processor = hf.Qwen2_5_VLProcessor(
@@ -94,56 +94,28 @@ def tower() -> dict[str, Any]:
     }
 
 
-def qwen3_processor(corpus: Iterable[str], tiny: bool, thought: str = "") -> hf.Qwen3VLProcessor:
-    if tiny:
-        images = merged_patches()
-        videos = merged_patches(frames=2)  # the limit is on the whole clip
-    else:
-        images = {"patch_size": 16, "size": {"shortest_edge": 65536, "longest_edge": 16777216}}
-        videos = {"patch_size": 16, "size": {"shortest_edge": 4096, "longest_edge": 25165824}}
+def qwen3_processor(corpus: Iterable[str], thought: str = "") -> hf.Qwen3VLProcessor:
     return hf.Qwen3VLProcessor(
-        hf.Qwen2VLImageProcessor(image_mean=[0.5] * 3, image_std=[0.5] * 3, **images),
+        hf.Qwen2VLImageProcessor(image_mean=[0.5] * 3, image_std=[0.5] * 3, **merged_patches()),
         qwen_tokenizer(corpus, VISION_TOKENS.values(), QWEN3_TOKENS),
-        hf.Qwen3VLVideoProcessor(**videos),
+        hf.Qwen3VLVideoProcessor(**merged_patches(frames=2)),  # the limit is on the whole clip
         chat_template=chatml(IMAGE, VIDEO, thought),
     )
 
 
-def qwen3_vl(corpus: Iterable[str], tiny: bool, moe: bool = False) -> ConfigAndProcessor:
-    """Qwen3-VL-2B-Instruct."""
-    processor = qwen3_processor(corpus, tiny)
+def qwen3_vl(corpus: Iterable[str], moe: bool = False) -> ConfigAndProcessor:
+    processor = qwen3_processor(corpus)
     model_type = "qwen3_vl_moe" if moe else "qwen3_vl"
     text = decoder(processor.tokenizer, f"{model_type}_text")
-    if tiny:
-        text |= {
-            "num_hidden_layers": 3,
-            "rope_parameters": mrope([4, 2, 2], mrope_interleaved=True),
-        }
-        vision = tower() | {
-            "depth": 3,
-            "num_position_embeddings": 16,
-            "deepstack_visual_indexes": [0, 1],
-        }
-    else:
-        text |= {
-            "vocab_size": 151936,
-            "hidden_size": 2048,
-            "intermediate_size": 6144,
-            "num_hidden_layers": 28,
-            "num_attention_heads": 16,
-            "num_key_value_heads": 8,
-            "head_dim": 128,
-            "max_position_embeddings": 262144,
-            "rope_parameters": mrope([24, 20, 20], mrope_interleaved=True, rope_theta=5e6),
-        }
-        vision = {
-            "depth": 24,
-            "hidden_size": 1024,
-            "intermediate_size": 4096,
-            "num_heads": 16,
-            "out_hidden_size": 2048,
-            "deepstack_visual_indexes": [5, 11, 17],
-        }
+    text |= {
+        "num_hidden_layers": 3,
+        "rope_parameters": mrope([4, 2, 2], mrope_interleaved=True),
+    }
+    vision = tower() | {
+        "depth": 3,
+        "num_position_embeddings": 16,
+        "deepstack_visual_indexes": [0, 1],
+    }
     if moe:
         text |= EXPERTS | {"tie_word_embeddings": False}
     config = hf.AutoConfig.for_model(
@@ -156,49 +128,25 @@ def qwen3_vl(corpus: Iterable[str], tiny: bool, moe: bool = False) -> ConfigAndP
     return config, processor
 
 
-def qwen3_vl_moe(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
-    return qwen3_vl(corpus, tiny, moe=True)
+def qwen3_vl_moe(corpus: Iterable[str]) -> ConfigAndProcessor:
+    return qwen3_vl(corpus, moe=True)
 
 
-def qwen3_5(corpus: Iterable[str], tiny: bool, moe: bool = False) -> ConfigAndProcessor:
-    """Qwen3.5-0.8B. Its template opens an answer with an empty thought."""
-    processor = qwen3_processor(corpus, tiny, thought="<think>\n\n</think>\n\n")
+def qwen3_5(corpus: Iterable[str], moe: bool = False) -> ConfigAndProcessor:
+    """Its template opens an answer with an empty thought."""
+    processor = qwen3_processor(corpus, thought="<think>\n\n</think>\n\n")
     model_type = "qwen3_5_moe" if moe else "qwen3_5"
     text = decoder(processor.tokenizer, f"{model_type}_text", tie_word_embeddings=not moe)
-    if tiny:
-        text |= {
-            "num_hidden_layers": 4,
-            "layer_types": ["linear_attention", "full_attention"] * 2,
-            "linear_key_head_dim": 8,
-            "linear_value_head_dim": 8,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
-            "rope_parameters": mrope([2, 1, 1], mrope_interleaved=True, partial_rotary_factor=0.5),
-        }
-        vision = tower() | {"num_position_embeddings": 16}
-    else:
-        text |= {
-            "vocab_size": 248320,
-            "hidden_size": 1024,
-            "intermediate_size": 3584,
-            "num_hidden_layers": 24,  # every fourth has full attention
-            "num_attention_heads": 8,
-            "num_key_value_heads": 2,
-            "head_dim": 256,
-            "linear_num_key_heads": 16,
-            "linear_num_value_heads": 16,
-            "max_position_embeddings": 262144,
-            "rope_parameters": mrope(
-                [11, 11, 10], mrope_interleaved=True, partial_rotary_factor=0.25, rope_theta=1e7
-            ),
-        }
-        vision = {
-            "depth": 12,
-            "hidden_size": 768,
-            "intermediate_size": 3072,
-            "num_heads": 12,
-            "out_hidden_size": 1024,
-        }
+    text |= {
+        "num_hidden_layers": 4,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "rope_parameters": mrope([2, 1, 1], mrope_interleaved=True, partial_rotary_factor=0.5),
+    }
+    vision = tower() | {"num_position_embeddings": 16}
     if moe:
         del text["intermediate_size"]
         text |= EXPERTS | {"shared_expert_intermediate_size": 16}
@@ -212,11 +160,11 @@ def qwen3_5(corpus: Iterable[str], tiny: bool, moe: bool = False) -> ConfigAndPr
     return config, processor
 
 
-def qwen3_5_moe(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
-    return qwen3_5(corpus, tiny, moe=True)
+def qwen3_5_moe(corpus: Iterable[str]) -> ConfigAndProcessor:
+    return qwen3_5(corpus, moe=True)
 
 
-def internvl(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
+def internvl(corpus: Iterable[str]) -> ConfigAndProcessor:
     """Up to 4 tiles and a thumbnail, of 4 tokens each. A clip's frames are single tiles."""
     named = {
         "start_image_token": "<img>",
@@ -235,7 +183,7 @@ def internvl(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
     )
     config = hf.InternVLConfig(
         text_config=decoder(text_tokenizer, "qwen2"),
-        vision_config=vit(tiny=True) | {"attention_bias": True},
+        vision_config=vit() | {"attention_bias": True},
         image_token_id=processor.image_token_id,
         image_seq_length=4,
         tie_word_embeddings=False,
@@ -243,7 +191,7 @@ def internvl(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
     return config, processor
 
 
-def llava_onevision(corpus: Iterable[str], tiny: bool) -> ConfigAndProcessor:
+def llava_onevision(corpus: Iterable[str]) -> ConfigAndProcessor:
     """A thumbnail and up to 2 by 2 tiles, of 4 tokens each, less padding, plus one a row."""
     text_tokenizer = qwen_tokenizer(corpus, ["<image>", "<video>"], [])
     tile = {"height": 32, "width": 32}

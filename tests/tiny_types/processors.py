@@ -8,8 +8,8 @@ from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPI
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING_NAMES
 
-from benchmarks.tiny_types import configs, families, special_cases
-from benchmarks.tiny_types.configs import PATCHES_PER_SIDE, QUERIES, Settings
+from tiny_types import configs, families, special_cases
+from tiny_types.configs import PATCHES_PER_SIDE, QUERIES, Settings
 
 MAX_TOKENS = 12  # for an image of any shape
 

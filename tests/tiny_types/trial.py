@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from PIL import Image
 
-from benchmarks.tiny_types import families
+from tiny_types import families
 
 QUESTION = "What colour is the shape?"
 TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")

@@ -1,8 +1,8 @@
 """Train, resume and export a tiny model of each image-text-to-text type of `transformers`.
 
-    python -m benchmarks.sweep [MODEL_TYPE ...]
+    PYTHONPATH=. python tests/sweep.py [MODEL_TYPE ...]
 
-Without a type it runs all of them, and writes the table of docs/models.md.
+Without a type it runs all of them, and writes the table of docs/model_types.md.
 """
 
 import argparse
@@ -16,17 +16,17 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
+import tiny_types
 import torch
 import transformers as hf
 from PIL import Image
 
 import train_ddp
-from benchmarks import tiny_types
 from vlm_ddp import export
 from vlm_ddp.nets import families
 from vlm_ddp.util import checkpoint_format
 
-PAGE = Path(__file__).parents[1] / "docs" / "models.md"
+PAGE = Path(__file__).parents[1] / "docs" / "model_types.md"
 HEADER = "| type | level | reason |\n| --- | --- | --- |\n"
 
 

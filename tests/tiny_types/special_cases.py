@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from benchmarks.tiny_types.families import Token
+from tiny_types.families import Token
 
 type Table = dict[str, dict[str, Any]]
 

@@ -6,8 +6,8 @@ import torch
 import transformers as hf
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from benchmarks.tiny_types import configs, processors, tokens
-from benchmarks.tiny_types.special_cases import IMPOSSIBLE
+from tiny_types import configs, processors, tokens
+from tiny_types.special_cases import IMPOSSIBLE
 from vlm_ddp.nets import random_models
 
 TYPES: list[str] = list(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
@@ -28,7 +28,7 @@ def write(model_type: str, folder: Path) -> Path:
     family = BUILDER_NAMES.get(model_type, model_type)
     try:
         if family in random_models.BUILDERS:
-            return random_models.write(family, folder, tokens.CORPUS, tiny=True)
+            return random_models.write(family, folder, tokens.CORPUS)
         return write_shrunk(model_type, folder)
     except NotBuilt:
         raise

@@ -8,7 +8,7 @@ from typing import Any
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from benchmarks.tiny_types import families
+from tiny_types import families
 from vlm_ddp.nets import random_models
 
 CORPUS = [

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers as hf
 
-from benchmarks.tiny_types.special_cases import CONFIG, MROPE_SECTIONS
+from tiny_types.special_cases import CONFIG, MROPE_SECTIONS
 
 type Settings = dict[str, Any]
 

@@ -2,9 +2,9 @@
 
 To write them all and try each in plain `transformers`:
 
-    python -m benchmarks.tiny_types FOLDER [MODEL_TYPE ...]
+    PYTHONPATH=tests python -m tiny_types FOLDER [MODEL_TYPE ...]
 """
 
-from benchmarks.tiny_types.build import TYPES, NotBuilt, write
+from tiny_types.build import TYPES, NotBuilt, write
 
 __all__ = ["TYPES", "NotBuilt", "write"]

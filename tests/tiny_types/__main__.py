@@ -5,8 +5,8 @@ from pathlib import Path
 
 import transformers as hf
 
-from benchmarks.tiny_types.build import TYPES, NotBuilt, one_line, write
-from benchmarks.tiny_types.trial import trial
+from tiny_types.build import TYPES, NotBuilt, one_line, write
+from tiny_types.trial import trial
 
 
 def outcome(model_type: str, folder: Path) -> str:

@@ -1,0 +1,42 @@
+"""The benchmark's driver, on tiny models."""
+
+import pytest
+from support import ROOT, read_rows
+
+from benchmarks import compare, inputs, trainers
+from benchmarks.jobs import JOBS, Setup
+
+
+def test_another_checkout_gets_our_flags_and_runs_its_own_script(tmp_path):
+    setup = Setup(tmp_path, offline=True, tiny=True, checkout=tmp_path / "old")
+    for name, script in {"dpo-4": "train_ddp.py", "evaluate": "evaluate.py"}.items():
+        settings = inputs.prepare(name, JOBS[name], setup)
+        _, our_script, *our_flags = trainers.command("ours", settings, tmp_path, setup)
+        _, its_script, *its_flags = trainers.command("checkout", settings, tmp_path, setup)
+        assert (our_script, its_script) == (str(ROOT / script), str(setup.checkout / script))
+        assert our_flags == its_flags
+
+
+def test_a_repeated_seed_replaces_its_earlier_time():
+    times = [(0, 90.0), (1, 2.0), (2, 3.0), (0, 1.0)]
+    results = [{"trainer": "ours", "seed": seed, "seconds": seconds} for seed, seconds in times]
+    assert compare.medians(results) == {"ours": {"seconds": 2.0, "runs": 3}}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["--checkout", "nowhere"], "has no train_ddp.py"), (["--peers", "tlr"], "no peer tlr")],
+)
+def test_a_wrong_trainer_is_refused_before_any_run(capsys, words, message):
+    with pytest.raises(SystemExit):
+        compare.main(words)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_trainers_take_turns_and_give_the_same_answers(tmp_path, capsys):
+    words = ["--tiny", "--jobs", "evaluate", "--precision", "fp32", "--checkout", str(ROOT)]
+    compare.main([*words, "--work", str(tmp_path)])
+    results = read_rows(tmp_path / "results.jsonl")
+    assert [result["trainer"] for result in results] == ["ours", "checkout", "generate"]
+    assert "120 of 120 answers are ours" in capsys.readouterr().out
