@@ -10,9 +10,11 @@ RECEIPTS is a folder with train.jsonl and validation.jsonl, and four questions f
 
 import argparse
 import json
+import multiprocessing
 import shutil
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -22,7 +24,6 @@ from benchmarks import inputs, trainers
 from benchmarks.inputs import Settings
 from benchmarks.jobs import GPU_JOBS, JOBS, Job, Setup
 from benchmarks.scripts import WORK, emptied, hardware, print_header, print_row, read_lines, timed
-from vlm_ddp.util import console
 
 type Result = dict[str, Any]  # a line of results.jsonl
 
@@ -94,7 +95,9 @@ def one_round(name: str, seed: int, setup: Setup, args: argparse.Namespace) -> N
     job = JOBS[name]
     if args.epochs:
         job = replace(job, epochs=args.epochs)
-    settings = inputs.prepare(name, job, setup, seed)
+    # In a process of its own: Linux counts our peak memory as that of each trainer that we start.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        settings = process.submit(inputs.prepare, name, job, setup, seed).result()
     runs = setup.work / "runs" / name / f"seed-{seed}"
     for trainer in trainers_for(job, setup, args):
         output = runs / "".join(trainer.split()).replace("/", "_")
@@ -178,7 +181,6 @@ def absolute(path: str) -> Path:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
-    console.setup(speaks=False)
     setup = Setup(
         args.work,
         args.data,

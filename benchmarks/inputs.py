@@ -35,6 +35,7 @@ PREFERENCE_LR = 1e-5
 
 
 def prepare(name: str, job: Job, setup: Setup, seed: int = 0) -> Settings:
+    hf.logging.disable_progress_bar()
     if job.kind == "recipe":
         return describe_recipe(name, job, setup, seed)
     data = setup.work / "data" / name
