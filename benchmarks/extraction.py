@@ -52,11 +52,12 @@ def clocked(work: Callable[[], Any]) -> tuple[Any, float, float]:
 @torch.no_grad()
 def plain_loop(net: Any, processor: Any, info: Info, files: list[Path]) -> list[str]:
     """As a model card shows it: one question about one image in each call."""
+    template = info.prompt_template or "{question}"
     texts = []
     for file in files:
         image = Image.open(file).convert("RGB")
         for question in info.questions:
-            text = info.prompt_template.replace("{question}", question)
+            text = template.replace("{question}", question)
             content = [{"type": "image"}, {"type": "text", "text": text}]
             messages = [{"role": "user", "content": content}]
             prompt = processor.apply_chat_template(messages, add_generation_prompt=True)

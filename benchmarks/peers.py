@@ -256,8 +256,9 @@ def trl_preferences(job: Job) -> float:
     import trl
 
     model, processor = load(job)
-    options = arguments(job) | {"eval_strategy": "no", "eval_on_start": False}
-    options |= {"gradient_accumulation_steps": 1, "disable_dropout": True}
+    options = arguments(job)
+    options.update(eval_strategy="no", eval_on_start=False)
+    options.update(gradient_accumulation_steps=1, disable_dropout=True)
     shared = {"train_dataset": trl_dataset(job, "train"), "processing_class": processor}
     if job.kind == "dpo":
         config = trl.DPOConfig(**options, max_length=None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import transformers as hf
@@ -72,7 +72,7 @@ def small(family: str) -> Path:
     corpus += ["Locate the objects with category name in the image. What colour is the shape?"]
     for word in words:
         corpus += [word, " " + word]
-    options = {"grown": True} if family == "florence2" else {}
+    options: dict[str, Any] = {"grown": True} if family == "florence2" else {}
     sources = sorted(Path(__file__).parent.glob("*.py"))
     key = repr((family, corpus)).encode() + b"".join(path.read_bytes() for path in sources)
     return storage.cached_folder(
