@@ -87,7 +87,8 @@ def test_half_precision_on_the_gpu_has_the_gradients_of_float32_on_the_cpu(
     model, (batch,) = on_gpu(parts, torch.float16), parts.batches()
     assert step(parts, batch).item() == pytest.approx(loss.item(), abs=0.01)
     found = {name: gradient.cpu() for name, gradient in gradients(model.net).items()}
-    assert distance(Result(0, expected), Result(0, found)) < 0.05
+    limit = 0.1 if family.endswith("moe") else 0.05  # rounding sends a few tokens to other experts
+    assert distance(Result(0, expected), Result(0, found)) < limit
 
 
 @pytest.mark.parametrize("family", ["florence2", "qwen3_vl"])
@@ -163,6 +164,10 @@ def test_each_precision_compile_and_qlora_stay_close_to_float32(tiny, docs, tmp_
     )
     assert other[-1]["docs_val_loss"] < other[0]["docs_val_loss"]
     assert other[-1]["docs_val_loss"] == pytest.approx(exact[-1]["docs_val_loss"], rel=0.1)
+    if "--qlora" not in more:  # what it has learnt is a small part of the loss
+        gains = [rows[0]["docs_val_loss"] - rows[-1]["docs_val_loss"] for rows in (other, exact)]
+        assert gains[0] == pytest.approx(gains[1], rel=0.1)
+    assert "left out" not in (tmp_path / "other/train.log").read_text()
 
 
 @pytest.mark.parametrize("mode", [(), ("--use-lora",)], ids=["full", "lora"])

@@ -6,8 +6,10 @@ import pytest
 import sweep
 import tiny_types
 import torch
-from support import Parts
+from support import Parts, train
 from transformers import AutoProcessor
+
+from models import VLM
 
 
 def documented(model_type):
@@ -53,3 +55,16 @@ def test_a_cross_attention_mask_is_the_processors_for_the_whole_text(docs, tmp_p
     plain = processor(text=[text], images=[[image]], add_special_tokens=False, return_tensors="pt")
     assert torch.equal(batch.inputs.ids, plain["input_ids"])
     assert torch.equal(batch.inputs.media["cross_attention_mask"], plain["cross_attention_mask"])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "reason"),
+    [("mllama", "would never call it"), ("cohere2_vision", "not first class")],
+)
+def test_an_edit_that_cannot_take_effect_is_refused(
+    docs, tmp_path, monkeypatch, capsys, model_type, reason
+):
+    model = tiny_types.write(model_type, tmp_path / "model")
+    monkeypatch.setattr(VLM, "edit_features", lambda self, features: features[1:])
+    train(model, docs, tmp_path / "run", "--use-lora", status=2)
+    assert reason in capsys.readouterr().err

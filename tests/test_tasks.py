@@ -6,6 +6,7 @@ from samples import TASKS, task_words
 from support import NO_DROPOUT, assert_same_metrics, assert_same_weights, cut_back, metrics, train
 from torch.testing import assert_close
 
+from vlm_ddp.nets.generation import Sampling
 from vlm_ddp.util import checkpoint_format
 
 SAME = (
@@ -52,16 +53,25 @@ def test_every_layout_matches_one_process(alone, tmp_path, layout):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_with_activation_checkpointing_stays_close(alone, tmp_path, precision):
+def test_half_precision_with_activation_checkpointing_stays_close(
+    alone, tmp_path, monkeypatch, precision
+):
     one, like = alone
+    if "reward" in metrics(one)[1]:  # rounding would tip a few of GRPO's draws, so they are blind
+        choose = Sampling.choose
+
+        def blindly(sampling, logits, seeds):
+            return choose(sampling, logits.masked_fill(logits.isfinite(), 0), seeds)
+
+        monkeypatch.setattr(Sampling, "choose", blindly)
+        one = like(tmp_path / "exact")
     half = like(
         tmp_path / "run", "--precision", precision, "--activation-checkpointing", "--num-workers", 1
     )
     exact, rounded = metrics(one)[1], metrics(half)[1]
     assert rounded["train_loss"] == pytest.approx(exact["train_loss"], rel=0.05, abs=1e-6)
-    if "reward" in exact:  # GRPO's loss is about zero, and rounding tips a few of its draws
-        assert rounded["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.25)
-    elif precision == "bf16":  # fp16's first step may overflow, and then has no norm
+    # fp16's first step may overflow, and then has no norm. GRPO's loss is about zero.
+    if precision == "bf16" or "reward" in exact:
         assert rounded["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.05)
 
 

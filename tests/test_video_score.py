@@ -106,7 +106,8 @@ def test_the_head_is_saved_and_scores_a_new_clip_also_after_a_merge(
     last = checkpoint_format.newest(folder)
     assert "sharp: " in (folder / "report.html").read_text()
     assert export.main([str(last), "--output", str(tmp_path / "merged")]) == 0
-    for model in (last, tmp_path / "merged"):
+
+    def scores_of(model):
         capsys.readouterr()
         words = [
             "--model",
@@ -119,10 +120,13 @@ def test_the_head_is_saved_and_scores_a_new_clip_also_after_a_merge(
             "fp32",
         ]
         run(list(map(str, words)), main=evaluate.main)
-        scores = yaml.safe_load(capsys.readouterr().out)
-        assert scores == pytest.approx(
-            seen["scores"], abs=0.5 if "--qlora" in more and model != last else 2e-4
-        )
+        return yaml.safe_load(capsys.readouterr().out)
+
+    assert scores_of(last) == pytest.approx(seen["scores"], abs=2e-4)
+    # An export has whole weights, so it is compared with the adapter on those, not on 4 bits.
+    info = checkpoint_format.read_json(last / checkpoint_format.INFO) | {"qlora": False}
+    (last / checkpoint_format.INFO).write_text(json.dumps(info))
+    assert scores_of(tmp_path / "merged") == pytest.approx(scores_of(last), abs=2e-4)
 
 
 def test_a_folder_of_clips_gets_a_sheet_and_classes_get_an_accuracy(tiny, scored, tmp_path):
