@@ -17,7 +17,17 @@ import data
 import models
 from models import VLM
 from vlm_ddp import flags
-from vlm_ddp.dataset import Examples, Options, Splits, catalog, documents, ledger, sources, splits
+from vlm_ddp.dataset import (
+    Examples,
+    Options,
+    Splits,
+    catalog,
+    documents,
+    ledger,
+    migration,
+    sources,
+    splits,
+)
 from vlm_ddp.dataset.rows import records
 from vlm_ddp.inputs import MicroBatch, PromptEncoder, check, remembered
 from vlm_ddp.nets import ModelFiles, generation
@@ -135,7 +145,6 @@ class Task:
 
     def load_processor(self, files: ModelFiles, examples: Examples) -> None:
         self.encoder = pretrained.load_encoder(files, pretrained.PromptOptions.of(vars(self.args)))
-        self.encoder.cuts_questions = any(source.reading.format_1 for source in examples.sources)
         self.processor = self.encoder.processor
 
     def usable(self, examples: Examples) -> Examples:
@@ -243,10 +252,12 @@ def load_data(task: Task, run: Run) -> tuple[ModelFiles, Examples, dict[str, Exa
     if not start and args.model and Path(args.model).is_dir():
         # What the model has trained on before is never held out.
         start = model_files.locate(args.model).folder
-        earlier = catalog.ledger_of(start, args.dataset, task.open_dataset)
+        earlier = migration.ledger_of(start, args.dataset, task.open_dataset)
         if earlier:
             run.ledger = earlier.trained_only()
-    options = Options.of(args, start, format_1=run.data_format == 1, ledger=run.ledger)
+    if run.needs_migration:
+        run.migrate(task.open_dataset)
+    options = Options.of(args, start, migrated=run.migrated_flags is not None, ledger=run.ledger)
     train_set, val_sets = catalog.load(args, task.open_dataset, options)
 
     files = run.own_weights or task.base_model()
@@ -274,7 +285,8 @@ def load_for_scoring(task: Task, files: ModelFiles) -> Examples:
     task.info = files.info
     options = Options.of(args)
     if args.dataset:
-        examples, options = catalog.for_scoring(args, files.folder, task.open_dataset)
+        known = migration.ledger_of(files.folder, args.dataset, task.open_dataset)
+        examples, options = catalog.for_scoring(args, files.folder, task.open_dataset, known)
     else:
         listed = sources.read_lines(args.questions_file) if args.questions_file else ()
         questions = list(dict.fromkeys([*args.question, *listed]))

@@ -37,13 +37,13 @@ def tree(folder, contents):
     return folder
 
 
-def read_text(folder, name, text, format_1=False):
-    return files.read(tree(folder, {name: text}) / name, format_1=format_1)
+def read_text(folder, name, text):
+    return files.read(tree(folder, {name: text}) / name)
 
 
-def rows_by_split(folder, format_1=False):
-    found = sources.split_files(folder, format_1)
-    options = Options(format_1=format_1)
+def rows_by_split(folder):
+    found = sources.split_files(folder)
+    options = Options()
     return {split: sources.from_files(own, options).sources[0].rows for split, own in found.items()}
 
 
@@ -54,9 +54,9 @@ def workbook(*rows):
     return book
 
 
-def read_book(folder, book, format_1=False):
+def read_book(folder, book):
     book.save(folder / "book.xlsx")
-    return files.read(folder / "book.xlsx", format_1=format_1)
+    return files.read(folder / "book.xlsx")
 
 
 def one_cell(value, form):
@@ -241,8 +241,6 @@ def test_saved_datasets_and_parquet_give_their_rows_with_the_names_of_classes(tm
     parquet = files.read(tmp_path / "a.parquet")
     for rows in (found["train"], rows_by_split(tmp_path / "one")["all"], parquet):
         assert [row["answer"] for row in rows] == ["dog", "cat", None]
-    numbered = files.read(tmp_path / "a.parquet", format_1=True)
-    assert [row["answer"] for row in numbered] == [1, 0, -1]
 
 
 @given(st.text("'=+-@ \t1.a", max_size=5))
@@ -270,23 +268,3 @@ def test_a_sheet_of_answers_reads_back_as_it_was(tmp_path, questions):
     after = [back.example(n) for n in range(len(back))]
     assert [(e.images, e.question) for e in after] == [(e.images, e.question) for e in before]
     assert [e.answers[0] for e in after] == answers
-
-
-def test_a_run_of_format_1_keeps_the_rows_and_files_that_it_had(tmp_path):
-    for value, form, shown in [
-        (0.00005, "General", "5e-05"),
-        (DAY, "[$-407]d. mmmm yyyy", "5. March 2018"),
-        (DAY, 'ggge"年"m"月"', "ggge年3月"),
-        ("=1+1", "General", ""),
-    ]:
-        assert read_book(tmp_path, one_cell(value, form), True)[0]["Value"] == shown
-    book = workbook(["image", "Shop"], ["a.png", "Acme"], ["b.png"])
-    book.active.merge_cells("B2:B3")
-    assert read_book(tmp_path, book, True)[1]["Shop"] == ""
-    text = "a.png,1,x,y\nimage,page,,Unnamed: 3\nb.png,1,x,'=y\n"
-    expected = {"image": "b.png", "page": "1", "Unnamed: 3": "'=y"}
-    assert values(read_text(tmp_path, "a.csv", text, True)) == [expected]
-    assert values(read_text(tmp_path, "a.json", '{"a": 1, "a": 2}', True)) == [{"a": "2"}]
-    assert values(read_text(tmp_path, "a.json", f'{{"data": [{LINE}]}}', True)) == [{"data": [ROW]}]
-    folder = tree(tmp_path / "set", {"rows.jsonl": LINE, "train/a.jsonl": LINE})
-    assert sources.split_files(folder, True) == {"all": [folder / "rows.jsonl"]}

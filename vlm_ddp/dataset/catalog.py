@@ -4,7 +4,6 @@ import dataclasses
 import re
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 
 from vlm_ddp.dataset import mixture, sources, splits
 from vlm_ddp.dataset.index import Examples
-from vlm_ddp.dataset.ledger import TRAIN, Ledger
+from vlm_ddp.dataset.ledger import Ledger
 from vlm_ddp.dataset.sources import Options
 from vlm_ddp.synthetic import demo
 from vlm_ddp.util import checkpoint_format, storage
@@ -92,7 +91,7 @@ def open_unnamed(dataset: str, options: Options, known: list[str]) -> Splits:
 
 
 def of_files(name: str, path: Path, options: Options) -> Splits:
-    files = sources.split_files(path, options.format_1)
+    files = sources.split_files(path, lone_file_wins=options.migrated)
     return Splits(
         name, list(files), lambda split: sources.from_files(files[split], options), options
     )
@@ -168,12 +167,14 @@ def with_unique_names(sets: list[tuple[str, Examples]]) -> dict[str, Examples]:
 
 
 def for_scoring(
-    args: Namespace, checkpoint: Path, open_dataset: Opener
+    args: Namespace, checkpoint: Path, open_dataset: Opener, ledger: Ledger | None
 ) -> tuple[Examples, Options]:
-    """The examples of `evaluate.py`, and the options that read them, with the model's ledger."""
+    """The examples of `evaluate.py`, and the options that read them.
+
+    The `ledger` is the checkpoint's, or None if it has trained on unknown images.
+    """
     if mixture.is_mixture(args.dataset):
         raise UserError(f"{args.dataset} is a mixture; evaluate one of its datasets at a time")
-    ledger = ledger_of(checkpoint, args.dataset, open_dataset)
     info = checkpoint_format.read_info(checkpoint)
     options = Options.of(args, checkpoint, ledger=ledger or Ledger(), schemas=info.schemas)
     dataset = open_dataset(args.dataset, options)
@@ -186,28 +187,3 @@ def for_scoring(
             "of held-out rows"
         )
     return examples, options
-
-
-def ledger_of(checkpoint: Path, dataset: str, open_dataset: Opener) -> Ledger | None:
-    """The images that a checkpoint has trained on. None if it has trained on unknown ones.
-
-    Format 1 didn't store them. They are found again if its data is unchanged.
-    """
-    if checkpoint_format.read_info(checkpoint).format != 1:
-        return Ledger.read(checkpoint)
-    if not (checkpoint / checkpoint_format.STATE).exists():
-        return None
-    state = checkpoint_format.read_state(checkpoint)
-    for place in dict.fromkeys([dataset, state["settings"]["dataset"]]):
-        if place.partition(":")[0] in ("docvqa", *ONE_TABLE):
-            continue  # their splits are fixed, and their training data is too large to fetch
-        if place != dataset and not Path(place).exists():
-            continue
-        args = Namespace(**state["settings"] | {"dataset": place})
-        options = Options.of(args, format_1=True)
-        with suppress(UserError):
-            train_set, _ = load(args, open_dataset, options)
-            if train_set.identity() == state["identity"]["dataset"]:
-                options.ledger.record(train_set, TRAIN)
-                return Ledger(options.ledger.lines())
-    return None

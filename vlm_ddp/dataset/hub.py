@@ -208,9 +208,7 @@ def arrow_files(dataset: Any) -> list[str]:
     return [file["filename"] for file in dataset.cache_files]
 
 
-def read(
-    repo: str, config: str | None, split: str, max_rows: int | None, format_1: bool = False
-) -> Rows:
+def read(repo: str, config: str | None, split: str, max_rows: int | None) -> Rows:
     """One split. Parquet comes shard by shard, so that a row limit fetches only what it needs."""
     import datasets
 
@@ -237,4 +235,4 @@ def read(
     files = remembered(repo, ("rows", config, split, max_rows), fetch, all_exist)
     revisions.mark_downloaded(repo)
     whole = datasets.concatenate_datasets([datasets.Dataset.from_file(file) for file in files])
-    return from_dataset(whole, format_1)
+    return from_dataset(whole)

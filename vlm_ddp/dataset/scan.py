@@ -16,7 +16,7 @@ import xxhash
 from vlm_ddp.dataset.example import IMAGE, Example
 from vlm_ddp.dataset.media.video import Clip
 from vlm_ddp.dataset.readers.files import Rows
-from vlm_ddp.dataset.rows import format_1, formats
+from vlm_ddp.dataset.rows import formats
 from vlm_ddp.dataset.rows.columns import Reading
 from vlm_ddp.util import console
 from vlm_ddp.util.errors import BadRow
@@ -62,8 +62,6 @@ class Source:
     def parse(self, row: Any) -> list[Example]:
         if self.reading.parse:
             return self.reading.parse(row, self.reading)
-        if self.reading.format_1:
-            return format_1.parse(row, self.reading)
         return formats.parse(row, self.reading)
 
     def checksums(self, row: int) -> list[ImageChecksums]:

@@ -38,7 +38,7 @@ class Options:
 
     # The rest are not flags.
     parse: Parser | None = None  # a task's own row format
-    format_1: bool = False  # a run of checkpoint format 1 goes on with the examples that it had
+    migrated: bool = False  # the run began in checkpoint format 1: see migration.py
     ledger: Ledger = field(default_factory=Ledger)  # a split that we draw agrees with it
     record_format: str = DEFAULT_RECORD_FORMAT  # a flag, but the same for all sources
     # Of the records that were read before, so that validation is asked for the fields of training.
@@ -83,13 +83,12 @@ class Options:
             parse=self.parse,
             ignored=tuple(self.ignore_columns),
             skip_empty_cells=self.skip_empty_cells,
-            format_1=self.format_1,
             record_format=self.record_format,
         )
 
 
 FLAGS = {option.name for option in dataclasses.fields(Options)}
-FLAGS -= {"parse", "format_1", "ledger", "record_format", "schemas"}
+FLAGS -= {"parse", "migrated", "ledger", "record_format", "schemas"}
 
 
 def read_lines(path: str) -> tuple[str, ...]:
@@ -117,9 +116,9 @@ def name_of(path: Path) -> str:
     return path.resolve().stem
 
 
-def split_files(path: Path, format_1: bool = False) -> dict[str, list[Path]]:
+def split_files(path: Path, lone_file_wins: bool = False) -> dict[str, list[Path]]:
     """The data files of each split. Data that has no splits is under the key "all"."""
-    return {"all": [path]} if path.is_file() else folders.splits(path, format_1)
+    return {"all": [path]} if path.is_file() else folders.splits(path, lone_file_wins)
 
 
 def from_files(paths: list[Path], options: Options) -> Examples:
@@ -138,13 +137,13 @@ def file_sources(paths: list[Path], options: Options) -> list[Source]:
         name = str(first)
         if len(paths) > 1:
             name += f" and {len(paths) - 1} more"
-        rows = files.read_parquet(paths, options.format_1)
+        rows = files.read_parquet(paths)
         return [Source(name, rows, options.reading(first.parent))]
     given = [*options.columns.values(), *options.fields]
     sheet = first.suffix.lower() in files.SHEETS
     sources = []
     for path in paths:
-        rows = files.read(path, given, options.format_1)
+        rows = files.read(path, given, strict=not options.migrated)
         sources.append(Source(str(path), rows, options.reading(path.parent, sheet)))
     return sources
 
@@ -170,7 +169,7 @@ def from_hub(
         if paths:  # we read these ourselves, since `datasets` would read 007 as a number
             sources += file_sources(paths, options)
         else:
-            rows = hub.read(repo, config, split, options.max_rows, options.format_1)
+            rows = hub.read(repo, config, split, options.max_rows)
             name = f"{Path(repo).name}:{config}" if config else Path(repo).name
             reading = options.reading(hub.downloads()[0])
             sources.append(Source(f"{name} [{split}]", rows, reading, local=False, lenient=lenient))

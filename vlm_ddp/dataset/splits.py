@@ -35,10 +35,12 @@ def subset(examples: Examples, limit: int | None) -> Examples:
 def make(whole: Examples, options: Options, default_ratios: Sequence[float]) -> dict[str, Examples]:
     """Split data that came without a validation set."""
     ratios = options.split_ratios or default_ratios
-    if options.format_1:
-        split = by_place(whole, ratios, options)
-    else:
+    if not options.migrated:
         split = by_content(whole, ratios, options)
+    elif len(options.ledger.stored):
+        split = by_ledger(whole, ratios, options)
+    else:
+        split = by_place(whole, ratios, options)
     has_faults = any(source.faults for source in whole.sources)
     if len(whole) and TRAIN not in split and not has_faults:
         unit = options.split_by or "document"
@@ -114,6 +116,21 @@ def by_threshold(chance: np.ndarray, ratios: Sequence[float]) -> np.ndarray:
     scaled = chance * sum(ratios)
     sides = np.select([scaled < ratios[1], scaled < sum(ratios[1:])], [VALIDATION, TEST], TRAIN)
     return sides.astype(np.uint8)
+
+
+def by_ledger(whole: Examples, ratios: Sequence[float], options: Options) -> np.ndarray:
+    """Each image keeps its stored side, even if other pages of its document are on another."""
+    split = by_content(whole, ratios, options)  # for the images that the ledger doesn't know
+    checksums = whole.checksums()
+    stored = options.ledger.split_of(checksums, "image")
+
+    def has_image_in(*sides: int) -> np.ndarray:
+        return np.isin(whole.groups, checksums["group"][np.isin(stored, sides)])
+
+    for side in (TRAIN, VALIDATION, TEST):
+        split[has_image_in(side)] = side
+    split[has_image_in(TRAIN) & has_image_in(VALIDATION, TEST)] = UNKNOWN  # it may be in neither
+    return split
 
 
 def by_place(whole: Examples, ratios: Sequence[float], options: Options) -> np.ndarray:

@@ -291,8 +291,6 @@ class ChatEncoder(PromptEncoder):
         whole = Tokens(ids, kinds, images)
         if len(ids) <= self.max_length:
             return [whole]
-        if self.cuts_questions:
-            return [self.shortened(ids, kinds, images)]
         fitting = [end for end in whole.answer_ends if end <= self.max_length]
         if not fitting:
             self.refuse_too_long(kinds[: whole.answer_ends[0]], images)

@@ -118,7 +118,6 @@ class PromptEncoder(ABC):
     stop: set[int]  # token ids that end an answer
     vocabulary = 0  # the number of tokens, if some are new to the model
     marks_answers = False  # the token types mark the answer, not the images
-    cuts_questions = False  # only a run of checkpoint format 1 trains on shortened questions
 
     def __init__(
         self, processor: ProcessorMixin, config: PretrainedConfig, settings: dict[str, Any]

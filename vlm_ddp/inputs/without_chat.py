@@ -104,7 +104,7 @@ class PlainEncoder(PromptEncoder):
                 f"it has {len(example.images)} images, and {model} takes {self.max_images}"
             )
         first, *later = (question for question, _ in example.turns)
-        if not self.cuts_questions and IMAGE in first.strip(IMAGE) + "".join(later):
+        if IMAGE in first.strip(IMAGE) + "".join(later):
             raise BadRow(
                 f"its image stands within the text, and {model} reads images first; move it there"
             )
@@ -149,11 +149,11 @@ class PlainEncoder(PromptEncoder):
             prompt = self.question_side(example, images, turn)
             together = len(prompt.ids) + len(labels)
             too_long = together > self.max_length and not self.config.is_encoder_decoder
-            if too_long or (prompt.cut and not self.cuts_questions):
+            if too_long or prompt.cut:
                 break
             ids = np.concatenate([prompt.ids, labels])
             kinds = np.concatenate([prompt.kinds, np.full(len(labels), ANSWER)])
-            sequences.append(Tokens(ids, kinds, images, prompt.cut))
+            sequences.append(Tokens(ids, kinds, images))
         return sequences
 
     def encode_prompt(self, example: Example, images: list[ImageInput], room: int) -> Tokens:

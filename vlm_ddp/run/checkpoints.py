@@ -8,17 +8,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from safetensors import SafetensorError
 from torch.distributed.checkpoint import CheckpointException
 
+from vlm_ddp.dataset.ledger import Ledger
 from vlm_ddp.nets import Backbone, ModelFiles, edits
 from vlm_ddp.nets.loading import adapters, model_files
 from vlm_ddp.parallel import sharding
-from vlm_ddp.run import card
+from vlm_ddp.run import card, optimizer_state
 from vlm_ddp.util import checkpoint_format, storage
 from vlm_ddp.util.checkpoint_format import FORMAT, INFO, OPTIMIZER, STATE
 from vlm_ddp.util.checkpoint_info import Info
@@ -35,6 +36,37 @@ def with_origin(info: Info, args: Namespace, start: ModelFiles) -> Info:
         # For plain peft, an adapter names the copy in the cache. We can make that again from this.
         info.base_model = start.root.name
     return info
+
+
+class Notes(NamedTuple):
+    """All of a checkpoint but its tensors."""
+
+    state: dict[str, Any]  # for a resume
+    info: Info
+    processor: Any
+    ledger: Ledger
+
+
+def save(
+    folder: Path,
+    model: Backbone,
+    base: ModelFiles,
+    optimizer: torch.optim.Optimizer,
+    extra_state: dict[str, torch.Tensor],
+    notes: Notes,
+) -> None:
+    """All ranks call this."""
+    first = dist.get_rank() == 0
+    progress = notes.state["progress"]
+    with writing(folder, json.dumps(notes.state, indent=1)) as draft:
+        if draft:
+            optimizer_state.save(model, optimizer, extra_state, draft)
+            save_model(model, base, notes.info, progress["step"], draft)
+        if draft and first:
+            notes.ledger.write(draft)
+            save_notes(notes.processor, notes.info, progress, draft)
+        elif first and notes.info.calibration:  # it was saved before its validation
+            add_calibration(folder, notes.info.calibration)
 
 
 @contextmanager

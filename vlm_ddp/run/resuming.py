@@ -3,15 +3,21 @@
 import os
 import shlex
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
 from vlm_ddp import flags
+from vlm_ddp.dataset import migration
 from vlm_ddp.nets import ModelFiles
 from vlm_ddp.nets.loading import model_files
 from vlm_ddp.parallel import launch
+from vlm_ddp.run import optimizer_state
 from vlm_ddp.util import scripts_folder
 from vlm_ddp.util.checkpoint_format import OPTIMIZER, STATE, newest, read_state
 from vlm_ddp.util.errors import UserError
@@ -60,6 +66,13 @@ def named_checkpoint(given: Path, folder: Path, latest: Path | None) -> Path:
     return chosen
 
 
+def keep_settings(args: Namespace, saved: dict[str, Any]) -> None:
+    """What a resume takes from its checkpoint, though the command doesn't say it."""
+    if args.lr_is_default:
+        args.lr = saved["settings"]["lr"]
+    migration.add_flags(args, saved.get("migrated_flags") or {})
+
+
 def own_weights(args: Namespace, checkpoint: Path, saved: dict[str, Any]) -> ModelFiles | None:
     """The checkpoint as a model, if the run can go on without looking at --model.
 
@@ -100,10 +113,34 @@ def refuse_another_run(
         else:
             differences.append(f"the {key} was {saved['identity'][key]} and is {value}")
     if differences:
-        raise UserError(
-            f"can't resume {checkpoint}: {'; '.join(differences)}. "
-            "Use another --run-name, or --overwrite"
-        )
+        raise refusal(checkpoint, "; ".join(differences))
+
+
+def other_data(args: Namespace, checkpoint: Path, saved: dict[str, Any]) -> UserError:
+    before, now = saved["settings"], flags.settings(args)
+    keys = [key for key in ("dataset", *migration.CHOOSE_ROWS) if before[key] != now[key]]
+    differences = [change(key, before[key], now[key]) for key in keys]
+    differences.append(f"the dataset was {saved['identity']['dataset']}, and has other rows now")
+    return refusal(checkpoint, "; ".join(differences))
+
+
+def refuse_another_optimizer(
+    checkpoint: Path, saved: dict[str, Any], optimizer: torch.optim.Optimizer
+) -> None:
+    before, now = saved.get("optimizer", "AdamW"), optimizer_state.kind(optimizer)
+    if before != now:
+        raise refusal(checkpoint, f"the optimizer was {before} and is {now}")
+
+
+def refusal(checkpoint: Path, reason: str) -> UserError:
+    return UserError(f"can't resume {checkpoint}: {reason}. Use another --run-name, or --overwrite")
+
+
+def replay(scheduler: LRScheduler, steps: int) -> None:
+    """The schedule is replayed, not stored. So it follows a change of --lr or of --epochs."""
+    with warnings.catch_warnings(action="ignore"):  # "called before optimizer.step()"
+        for _ in range(steps):
+            scheduler.step()
 
 
 def changed_flags(args: Namespace, saved: dict[str, Any], global_batch: int) -> list[str]:

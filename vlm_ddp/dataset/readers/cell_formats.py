@@ -90,15 +90,15 @@ def iso_date(value: datetime.date | datetime.time) -> str:
     return text.removesuffix(":00")
 
 
-def means_minutes(codes: list[str], position: int, format_1: bool) -> bool:
+def means_minutes(codes: list[str], position: int) -> bool:
     """An m is the month, except after hours or before seconds."""
     around = "".join(codes[max(position - 2, 0) : position + 3])
-    if not format_1:  # words may stand between hours and minutes, as in h"h"mm
-        around = re.sub(rf"{LITERAL}|[^\x00-\x7f]", " ", around)
+    # Words may stand between hours and minutes, as in h"h"mm.
+    around = re.sub(rf"{LITERAL}|[^\x00-\x7f]", " ", around)
     return bool(re.search(r"h\W*m|m\W*s", around))
 
 
-def date(value: datetime.date | datetime.time, form: str, format_1: bool) -> str:
+def date(value: datetime.date | datetime.time, form: str) -> str:
     if isinstance(value, datetime.time):
         value = datetime.datetime.combine(datetime.date(1900, 1, 1), value)
     elif not isinstance(value, datetime.datetime):
@@ -113,7 +113,7 @@ def date(value: datetime.date | datetime.time, form: str, format_1: bool) -> str
     for position, (piece, code) in enumerate(zip(pieces, codes, strict=True)):
         if code in names:
             text += value.strftime(names[code])
-        elif code[0] == "m" and means_minutes(codes, position, format_1):
+        elif code[0] == "m" and means_minutes(codes, position):
             text += str(value.minute).zfill(len(code))
         elif code[0] in numbers:
             text += str(numbers[code[0]]).zfill(len(code))

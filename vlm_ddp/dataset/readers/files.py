@@ -28,7 +28,7 @@ class Rows:
     json_lines: bool = False  # one column of JSON texts, which may differ in their keys and types
     notes: list[str] = field(default_factory=list)  # sentences on how the file was read
     labels: dict[str, list[str]] = field(default_factory=dict)  # of the columns of class numbers
-    format_1: bool = False
+    strict: bool = True  # False lets the last of two equal JSON keys win
 
     @property
     def arrow(self) -> pa.Table:
@@ -61,7 +61,7 @@ class Rows:
             return raw
         if len(raw) > MAX_ROW_BYTES:
             raise BadRow(f"the row is over the limit of {MAX_ROW_BYTES >> 20} MB")
-        decoder = json_rows.LAST_KEY_WINS if self.format_1 else json_rows.AS_TYPED
+        decoder = json_rows.AS_TYPED if self.strict else json_rows.LAST_KEY_WINS
         try:
             return decoder.decode(raw)
         except json.JSONDecodeError as error:
@@ -87,36 +87,34 @@ def class_name(value: Any, names: list[str]) -> Any:
     return names[value] if value in range(len(names)) else None  # -1 means that it has no label
 
 
-def read(path: Path, columns: Sequence[str] = (), format_1: bool = False) -> Rows:
+def read(path: Path, columns: Sequence[str] = (), strict: bool = True) -> Rows:
     """`columns` are names that the user gave; they help to find a header or a list of rows.
 
-    With `format_1`, here and below, a file gives the rows that release 0.1.0 read from it.
+    Data that would be left out, such as a column without a header, is refused if `strict`.
     """
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         usable = ", ".join(SUFFIXES)
         raise UserError(f"{path}: can't read {suffix or 'such'} files; use one of {usable}")
     if suffix == ".parquet":
-        return read_parquet([path], format_1)
+        return read_parquet([path])
     known = KNOWN_COLUMNS | set(map(plain, columns))
     try:
         if suffix == ".xlsx":
-            contents = sheets.read_xlsx(path, known, format_1)
+            contents = sheets.read_xlsx(path, known)
         elif suffix in SHEETS:
-            contents = sheets.read_csv(path, known, MAX_ROW_BYTES, format_1)
+            contents = sheets.read_csv(path, known, MAX_ROW_BYTES)
         else:
-            contents = json_rows.read(path, known, format_1)
+            contents = json_rows.read(path, known)
     except UnicodeDecodeError as error:
         raise not_utf8(path, error) from None
     except OSError as error:
         raise UserError(f"{path}: {error.strerror or first_line(error)}") from None
-    return Rows(
-        contents.table,
-        contents.numbers,
-        json_lines=suffix not in SHEETS,
-        notes=contents.notes,
-        format_1=format_1,
-    )
+    if contents.losses and strict:
+        raise UserError(contents.losses[0])
+    notes = [*contents.notes, *(f"{loss}." for loss in contents.losses)]
+    json_lines = suffix not in SHEETS
+    return Rows(contents.table, contents.numbers, json_lines, notes, strict=strict)
 
 
 def not_utf8(path: Path, error: UnicodeDecodeError) -> UserError:
@@ -128,11 +126,9 @@ def from_objects(rows: Iterable[dict[str, Any]], notes: list[str]) -> Rows:
     return Rows(json_rows.table([json.dumps(row) for row in rows]), json_lines=True, notes=notes)
 
 
-def from_dataset(dataset: Any, format_1: bool = False) -> Rows:
+def from_dataset(dataset: Any) -> Rows:
     """The rows of a `datasets.Dataset`, with each `ClassLabel` as its name."""
     rows = Rows(dataset.data)
-    if format_1:
-        return rows
     for column, feature in dataset.features.items():
         item = getattr(feature, "feature", feature)  # of a list
         if hasattr(item, "int2str"):
@@ -140,7 +136,7 @@ def from_dataset(dataset: Any, format_1: bool = False) -> Rows:
     return rows
 
 
-def read_parquet(paths: Sequence[Path], format_1: bool = False) -> Rows:
+def read_parquet(paths: Sequence[Path]) -> Rows:
     import datasets
 
     datasets.disable_progress_bars()
@@ -149,7 +145,7 @@ def read_parquet(paths: Sequence[Path], format_1: bool = False) -> Rows:
     except (pa.ArrowException, ValueError, datasets.exceptions.DatasetsError) as error:
         cause = first_line(error.__cause__ or error)
         raise UserError(f"{paths[0]}: can't read it as Parquet: {cause}") from None
-    return from_dataset(dataset, format_1)
+    return from_dataset(dataset)
 
 
 def read_saved(folder: Path) -> Rows:

@@ -26,8 +26,8 @@ class Chosen(list[Path]):
         self.notes = notes
 
 
-def splits(folder: Path, format_1: bool) -> dict[str, list[Path]]:
-    found = find(folder, format_1)
+def splits(folder: Path, lone_file_wins: bool) -> dict[str, list[Path]]:
+    found = find(folder, lone_file_wins)
     used = set()
     for paths in found.values():
         if len({file.suffix.lower() for file in paths}) > 1:
@@ -46,7 +46,7 @@ def splits(folder: Path, format_1: bool) -> dict[str, list[Path]]:
     return {split: Chosen(found[split], notes) for split in in_order}
 
 
-def find(folder: Path, format_1: bool) -> dict[str, list[Path]]:
+def find(folder: Path, lone_file_wins: bool) -> dict[str, list[Path]]:
     """The first layout that fits."""
     loose = [*tables_in(folder), *tables_in(folder / "data")]
     beside_images = [file for file in folder.glob("*/metadata.*") if is_table(file.name)]
@@ -62,7 +62,7 @@ def find(folder: Path, format_1: bool) -> dict[str, list[Path]]:
     metadata = [file for file in tables if file.stem.lower() == "metadata"]
     if metadata:
         return {"all": metadata}
-    if format_1 and len(tables) == 1:  # even if there are split folders too
+    if lone_file_wins and len(tables) == 1:  # even if there are split folders too
         return {"all": tables}
     if is_saved(folder):
         return {"all": [folder]}

@@ -48,7 +48,7 @@ def table(texts: list[str]) -> pa.Table:
     return pa.table({"json": pa.array(texts, pa.large_string())})
 
 
-def read(path: Path, known: set[str], format_1: bool) -> Contents:
+def read(path: Path, known: set[str]) -> Contents:
     """The content decides the layout, since people use either suffix for any of them."""
     with path.open(encoding="utf-8-sig") as file:
         filled = (line.strip() for line in iter(file.readline, "") if not line.isspace())
@@ -60,7 +60,7 @@ def read(path: Path, known: set[str], format_1: bool) -> Contents:
         try:
             if first.startswith("["):
                 return Contents(table(whole_array(file.read())), None, [])
-            if not json_lines and not format_1:
+            if not json_lines:
                 try:
                     texts, notes = unwrapped(path, file.read(), known)
                     return Contents(table(texts), None, notes)

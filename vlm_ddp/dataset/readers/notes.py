@@ -13,6 +13,7 @@ class Contents(NamedTuple):
     table: pa.Table
     numbers: np.ndarray | None  # of each row, as an editor shows it
     notes: list[str]
+    losses: Sequence[str] = ()  # where the file has data that the table lacks, and the way out
 
 
 def listed(names: Sequence[object]) -> str:

@@ -45,7 +45,7 @@ def no_header(path: Path) -> UserError:
     )
 
 
-def read_csv(path: Path, known: set[str], max_bytes: int, format_1: bool) -> Contents:
+def read_csv(path: Path, known: set[str], max_bytes: int) -> Contents:
     csv.field_size_limit(max_bytes)
     with path.open(encoding="utf-8-sig", newline="") as file:
         top = [file.readline() for _ in range(HEADER_WITHIN)]
@@ -60,7 +60,7 @@ def read_csv(path: Path, known: set[str], max_bytes: int, format_1: bool) -> Con
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
         numbered = ((skipped + reader.line_num, row) for row in reader)
         try:
-            return to_table(path, cut[separator][:skipped], numbered, format_1)
+            return to_table(path, cut[separator][:skipped], numbered)
         except csv.Error as error:
             raise UserError(
                 f"{path}, row {skipped + reader.line_num}: {error}; a value with a quote in it "
@@ -73,10 +73,10 @@ def rough_cells(line: str, separator: str) -> list[str]:
     return [cell.strip('" \r\n') for cell in line.split(separator)]
 
 
-def read_xlsx(path: Path, known: set[str], format_1: bool) -> Contents:
+def read_xlsx(path: Path, known: set[str]) -> Contents:
     from vlm_ddp.dataset.readers import xlsx
 
-    book = xlsx.read(path, format_1)
+    book = xlsx.read(path)
     chosen, start = data_sheet(path, {sheet.name: sheet.rows for sheet in book}, known)
     sheet = next(sheet for sheet in book if sheet.name == chosen)
     for row, fault in sorted(sheet.faults):
@@ -84,7 +84,9 @@ def read_xlsx(path: Path, known: set[str], format_1: bool) -> Contents:
             raise UserError(f"{path}, sheet {sheet.name!r}, {fault}")
     fill_merged(sheet.rows, sheet.merged, start)
     numbered = enumerate(sheet.rows[start:], start + 1)
-    table, numbers, notes = to_table(path, sheet.rows[:start], numbered, format_1)
+    table, numbers, notes, losses = to_table(path, sheet.rows[:start], numbered)
+    uncalculated = [fault for row, fault in sorted(sheet.uncalculated) if row > start]
+    losses = [*(f"{path}, sheet {sheet.name!r}, {fault}" for fault in uncalculated[:1]), *losses]
 
     others = [other for other in book if other is not sheet and (other.hidden or other.rows)]
     names = [repr(other.name) + (" (hidden)" if other.hidden else "") for other in others]
@@ -95,7 +97,7 @@ def read_xlsx(path: Path, known: set[str], format_1: bool) -> Contents:
             f"2018-03-05 ({len(sheet.iso_dates):,} in all, from cell {sheet.iso_dates[0]}). "
             "For another form, give them a format such as d/m/yyyy."
         )
-    return Contents(table, numbers, notes)
+    return Contents(table, numbers, notes, losses)
 
 
 def data_sheet(path: Path, book: dict[str, list[list[str]]], known: set[str]) -> tuple[str, int]:
@@ -131,9 +133,7 @@ def fill_merged(rows: list[list[str]], merged: Iterable[Sequence[int]], header: 
                 row[left - 1 : right] = [value] * (right - left + 1)
 
 
-def to_table(
-    path: Path, above: Sequence[Row], numbered: Iterator[tuple[int, Row]], format_1: bool
-) -> Contents:
+def to_table(path: Path, above: Sequence[Row], numbered: Iterator[tuple[int, Row]]) -> Contents:
     """`numbered` starts with the header."""
     header = list(next(numbered)[1])
     names = [name.strip() for name in header]
@@ -145,15 +145,26 @@ def to_table(
             raise UserError(f"{path}: the header has the column {name!r} twice; rename one")
     columns, numbers = read_columns(path, header, len(names), numbered)
 
-    notes = []
-    if not format_1:
-        names = [re.sub(r"^Unnamed: \d+$", "", name) for name in names]  # as pandas calls them
-        notes += check_titles(path, above, columns)
-        notes += check_unnamed(path, names, columns, numbers)
-        if names[:2] == ANSWER_SHEET:
-            notes += restore_formulas(path, names, columns)
+    names = [re.sub(r"^Unnamed: \d+$", "", name) for name in names]  # as pandas calls them
+    losses = data_above_header(path, above, columns)
+    titles = [" ".join(cell for cell in row if cell.strip()) for row in above]
+    notes = left_out(path, "row", "above the header", [repr(one[:60]) for one in titles if one])
+    for index, name in enumerate(names):
+        if name:
+            continue
+        values = [value.strip() for value in columns[index].to_pylist()]
+        filled = [row for row, value in enumerate(values) if value]
+        if filled and counts_rows(values) and not any(names[:index]):
+            notes.append(f"{path}: leaving out the first column, which only numbers the rows.")
+        elif filled:
+            losses.append(
+                f"{path}, row {numbers[filled[0]]}: {no_name(index, values[filled[0]])}, "
+                "or save with index=False if pandas wrote it"
+            )
+    if names[:2] == ANSWER_SHEET:
+        notes += restore_formulas(path, names, columns)
     table = pa.table({name: column for name, column in zip(names, columns, strict=True) if name})
-    return Contents(table, numbers, notes)
+    return Contents(table, numbers, notes, losses)
 
 
 def read_columns(
@@ -205,44 +216,26 @@ def kind(cell: str) -> str | None:
     return "question" if cell.endswith("?") else None
 
 
-def check_titles(path: Path, above: Sequence[Row], columns: list[pa.ChunkedArray]) -> list[str]:
+def data_above_header(
+    path: Path, above: Sequence[Row], columns: list[pa.ChunkedArray]
+) -> list[str]:
     """Sorting a sheet together with its header moves rows of data above it."""
     below = [set(map(kind, column[:HEADER_WITHIN].to_pylist())) for column in columns]
-    titles = []
     for number, row in enumerate(above, 1):
         filled = [cell for cell in row if cell.strip()]
         for cell, kinds in zip(row, below, strict=False):
             if len(filled) > 1 and kind(cell) and kind(cell) in kinds:
-                raise UserError(
+                return [
                     f"{path}, row {number}: it holds data ({cell[:40]!r}) but stands above the "
                     f"header in row {len(above) + 1}; move the header to the top"
-                )
-        if filled:
-            titles.append(repr(" ".join(filled)[:60]))
-    return left_out(path, "row", "above the header", titles)
+                ]
+    return []
 
 
-def check_unnamed(
-    path: Path, names: Row, columns: list[pa.ChunkedArray], numbers: np.ndarray
-) -> list[str]:
-    """A column without a header may be empty, or number the rows as pandas and R do."""
-    notes = []
-    for index, name in enumerate(names):
-        if name:
-            continue
-        values = [value.strip() for value in columns[index].to_pylist()]
-        if not any(values):
-            continue
-        first = 0 if "0" in values else 1
-        counts_rows = set(values) == set(map(str, range(first, first + len(values))))
-        if any(names[:index]) or not counts_rows:
-            row = next(row for row, value in enumerate(values) if value)
-            raise UserError(
-                f"{path}, row {numbers[row]}: {no_name(index, values[row])}, "
-                "or save with index=False if pandas wrote it"
-            )
-        notes = [f"{path}: leaving out the first column, which only numbers the rows."]
-    return notes
+def counts_rows(values: list[str]) -> bool:
+    """Whether a column only numbers the rows, as pandas and R do."""
+    first = 0 if "0" in values else 1
+    return set(values) == set(map(str, range(first, first + len(values))))
 
 
 def runs_as_formula(text: str) -> bool:

@@ -29,30 +29,30 @@ class Sheet:
     rows: list[list[str]] = field(default_factory=list)  # none if it is hidden
     hidden: bool = False
     faults: list[tuple[int, str]] = field(default_factory=list)  # (row number, message)
+    uncalculated: list[tuple[int, str]] = field(default_factory=list)  # formulas, likewise
     iso_dates: list[str] = field(default_factory=list)  # the cells, such as B4
     merged: list[tuple[int, int, int, int]] = field(default_factory=list)  # from 1: x0, y0, x1, y1
 
 
-def read(path: Path, format_1: bool) -> list[Sheet]:
+def read(path: Path) -> list[Sheet]:
     try:
         with warnings.catch_warnings(action="ignore"):  # of styles and drawings that it leaves out
             book = openpyxl.load_workbook(path, read_only=True, data_only=True)
             with closing(book):
-                return [read_sheet(worksheet, format_1) for worksheet in book.worksheets]
+                return [read_sheet(worksheet) for worksheet in book.worksheets]
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, SyntaxError) as error:
         raise UserError(
             f"{path} is not an xlsx workbook: {first_line(error)}; save it as one, with no password"
         ) from None
 
 
-def read_sheet(worksheet: Any, format_1: bool) -> Sheet:
+def read_sheet(worksheet: Any) -> Sheet:
     sheet = Sheet(worksheet.title, hidden=worksheet.sheet_state != "visible")
     if sheet.hidden:
         return sheet
     worksheet.reset_dimensions()  # some programs state them wrongly, which would hide rows
-    sheet.rows = [[shown(cell, sheet, format_1) for cell in row] for row in worksheet.iter_rows()]
-    if not format_1:
-        find_formulas_and_merges(worksheet, sheet)
+    sheet.rows = [[shown(cell, sheet) for cell in row] for row in worksheet.iter_rows()]
+    find_formulas_and_merges(worksheet, sheet)
     return sheet
 
 
@@ -73,22 +73,22 @@ def find_formulas_and_merges(worksheet: Any, sheet: Sheet) -> None:
                     result = cell.findtext("{*}v")
                     is_text = cell.get("t") in ("str", "inlineStr")  # which may well be empty
                     if (not result and not is_text) or (uncalculated and result == "0"):
-                        sheet.faults.append((row, f"cell {cell.get('r')}: {NO_RESULT}"))
+                        sheet.uncalculated.append((row, f"cell {cell.get('r')}: {NO_RESULT}"))
                 element.clear()
 
 
-def shown(cell: Any, sheet: Sheet, format_1: bool) -> str:
+def shown(cell: Any, sheet: Sheet) -> str:
     value = cell.value
     if cell.data_type == "e":
         fault = f"its formula failed with {value}; fix or clear it"
     elif value is None:
         return ""
     elif isinstance(value, str):
-        return value if format_1 else value.replace("_x000D_", "\r")  # as Excel escapes it
+        return value.replace("_x000D_", "\r")  # as Excel escapes it
     elif isinstance(value, bool):
         return str(value).upper()
     else:
-        text = formatted(cell, sheet, format_1)
+        text = formatted(cell, sheet)
         if text is not None:
             return text
         fault = (
@@ -99,17 +99,15 @@ def shown(cell: Any, sheet: Sheet, format_1: bool) -> str:
     return str(value)
 
 
-def formatted(cell: Any, sheet: Sheet, format_1: bool) -> str | None:
+def formatted(cell: Any, sheet: Sheet) -> str | None:
     value, form = cell.value, cell.number_format
     if isinstance(value, datetime.timedelta):
         return None
     if isinstance(value, int | float):
-        if format_1 and form in cell_formats.GENERAL:
-            return f"{value:.15g}"
         if cell.style_array.numFmtId not in ASIAN_DATES or not 0 <= value < 2_958_466:  # year 9999
             return cell_formats.number(value, form)
         value = from_excel(value, cell.parent.parent.epoch)
-    elif format_1 or not cell_formats.depends_on_country(form):
-        return cell_formats.date(value, form, format_1)
+    elif not cell_formats.depends_on_country(form):
+        return cell_formats.date(value, form)
     sheet.iso_dates.append(cell.coordinate)
     return cell_formats.iso_date(value)

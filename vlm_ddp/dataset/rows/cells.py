@@ -13,7 +13,7 @@ from vlm_ddp.dataset.example import IMAGE, Media
 from vlm_ddp.dataset.media import video
 from vlm_ddp.dataset.media.images import Picture
 from vlm_ddp.dataset.media.video import Clip
-from vlm_ddp.dataset.readers.json_rows import AS_TYPED, LAST_KEY_WINS
+from vlm_ddp.dataset.readers.json_rows import AS_TYPED
 from vlm_ddp.dataset.rows.columns import Reading, plain
 from vlm_ddp.util.errors import BadRow
 
@@ -66,9 +66,8 @@ def from_sheet(role: str, column: str, value: str, reading: Reading) -> Any:
     list_role = role in ("image", "page", "video", "messages", "texts", "history")
     list_column = plain(column) in ("answers", "captions")
     if list_role or list_column or re.match(r'\[\s*\{\s*"(role|content)"', value):
-        decoder = LAST_KEY_WINS if reading.format_1 else AS_TYPED
         try:
-            return decoder.decode(value)
+            return AS_TYPED.decode(value)
         except ValueError:
             if role not in ("image", "video"):  # a file's name may start with a bracket
                 raise BadRow(

@@ -48,6 +48,9 @@ IMAGE_FOLDER = "image folder"
 QUESTION_BESIDE_ANSWER = ("input", "problem", "prefix")
 ANSWER_BESIDE_QUESTION = ("label", "labels", "suffix", "target", "solution", "groundtruth")
 
+# In a sheet of fields, these names could as well be fields. Each is given with its role.
+DOUBTFUL_FIELDS = {"id": "id", "system": "system", "pages": "page"}
+
 # Names that a sheet's header can't give to a field without saying so.
 RESERVED = {
     *KNOWN_COLUMNS,
@@ -105,7 +108,6 @@ class Reading:
     parse: Parser | None = None  # a task's own format
     ignored: tuple[str, ...] = ()  # columns and keys that the user has set aside
     skip_empty_cells: bool = False
-    format_1: bool = False  # see format_1.py
     record_format: str = DEFAULT_RECORD_FORMAT
     schemas: dict[str, Any] = field(default_factory=dict)  # of its records, by their question
     knows_schemas: bool = False  # see records.py
@@ -125,14 +127,14 @@ class Reading:
         return self.layouts[names]
 
     def answer_sheet_columns(self, names: list[str]) -> Layout:
-        if not self.sheet or self.format_1:
+        if not self.sheet:
             return {}
         roles = {TO_CHECK: "marks", IMAGE_FOLDER: "folder"}
         return {roles[name.lower()]: [name] for name in names if name.lower() in roles}
 
     def find_layout(self, names: list[str]) -> Layout:
         layout = self.by_name(names)
-        guesses = not self.format_1 and not self.parse and not self.fields
+        guesses = not self.parse and not self.fields
         if guesses:
             self.add_partners(layout, names)
         has_media = layout["image"] or layout["video"]
@@ -196,17 +198,16 @@ class Reading:
 
     def add_fields(self, layout: Layout, names: list[str]) -> None:
         """In a sheet without questions, each column but those that find the page is a field."""
-        if not self.format_1:
-            layout["image"] = layout["image"][:1]
-            layout["video"] = layout["video"][:1]
-            for role in ("id", "system", "page"):
-                for name in layout[role]:
-                    if role not in self.columns and plain(name) in ("id", "system", "pages"):
-                        raise BadRow(
-                            f"the column {name!r} could be a field to read, or the row's {role}; "
-                            f"list the fields with --fields, or pass --columns {role}={name} or "
-                            f"--ignore-columns {name}"
-                        )
+        layout["image"] = layout["image"][:1]
+        layout["video"] = layout["video"][:1]
+        for role in DOUBTFUL_FIELDS.values():
+            for name in layout[role]:
+                if role not in self.columns and plain(name) in DOUBTFUL_FIELDS:
+                    raise BadRow(
+                        f"the column {name!r} could be a field to read, or the row's {role}; "
+                        f"list the fields with --fields, or pass --columns {role}={name} or "
+                        f"--ignore-columns {name}"
+                    )
         used = {*layout["image"][:1], *layout["video"][:1]}
         used |= {*layout["page"], *layout["id"], *layout["system"]}
         layout["fields"] = [name for name in names if name not in used]

@@ -79,7 +79,7 @@ def by_role(row: Any, reading: Reading) -> tuple[Row, tuple[Media, ...]]:
         if reading.sheet:
             for name, value in filled.items():
                 filled[name] = cells.from_sheet(role, name, value, reading)
-        if len(filled) > 1 and not reading.format_1:
+        if len(filled) > 1:
             check_agreement(role, filled, reading)
         if filled:
             values[role] = next(iter(filled.values()))
