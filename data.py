@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchvision.transforms import v2
 
 from vlm_ddp.dataset import (
@@ -33,6 +33,7 @@ from vlm_ddp.dataset import (
 )
 from vlm_ddp.inputs import Encoded, ImageInput, MicroBatch, PromptEncoder, micro_batch
 from vlm_ddp.parallel import Ranks, machine, stopping, workers
+from vlm_ddp.util import console
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import BadRow, UserError
 
@@ -96,6 +97,13 @@ def open_dataset(dataset: str, options: Options) -> Splits:
     if configs and name in catalog.ONE_TABLE:
         read = partial(read, configs=configs.split(","))
     return Splits(name, ["train", "validation", "test"], read, options, named=True)
+
+
+# Rough costs, in tokens, by which a step's examples are spread over the ranks.
+QUESTION_TOKENS = 24  # a short question, with the chat template's frame around it
+BYTES_PER_TOKEN = 3  # of an answer's text
+IMAGE_TOKENS = 256  # a typical image
+MICRO_BATCH_TOKENS = 256  # the fixed cost of one more forward and backward pass
 
 
 class GroupedSampler(DistributedSampler):
@@ -168,10 +176,10 @@ class GroupedSampler(DistributedSampler):
         equal_counts = np.ceil(np.linspace(0, len(indices), self.num_replicas + 1)).astype(np.int64)
         if self.num_replicas == 1:
             return equal_counts
-        # Rough costs, in tokens. An image costs only at the first of its questions.
+        # An image costs only at the first of its questions.
         entries = self.examples.index[indices]
-        text_cost = 24 + entries["answer_bytes"] / 3
-        image_cost = 256.0 * entries["images"]
+        text_cost = QUESTION_TOKENS + entries["answer_bytes"] / BYTES_PER_TOKEN
+        image_cost = float(IMAGE_TOKENS) * entries["images"]
         new_image = np.append(True, np.diff(entries["group"]) != 0)
         work_before = np.append(0, np.cumsum(text_cost + np.where(new_image, image_cost, 0)))
         targets = np.linspace(0, work_before[-1], self.num_replicas + 1)
@@ -181,7 +189,8 @@ class GroupedSampler(DistributedSampler):
 
         def slowest_rank(cuts: np.ndarray) -> float:
             micro_batches = np.ceil(np.diff(cuts) / self.batch_size)
-            work = np.diff(work_before[cuts]) + cost_of_cut[cuts[:-1]] + 256 * micro_batches
+            work = np.diff(work_before[cuts]) + cost_of_cut[cuts[:-1]]
+            work += MICRO_BATCH_TOKENS * micro_batches
             return float(work.max())
 
         return min(equal_counts, equal_work, key=slowest_rank)
@@ -233,7 +242,7 @@ class Collator(Dataset):
     def __getitem__(self, step: tuple[int, list[int]]) -> list[MicroBatch]:
         epoch, indices = step
         images: dict[Media, ImageInput] = {}
-        chunks: list[list[Encoded]] = [[]]
+        usable: list[Encoded] = []
         stats: Counter[str] = Counter()
         error = ""
         for index in indices:
@@ -252,11 +261,10 @@ class Collator(Dataset):
             stats["shortened"] += encoded.shortened
             if self.training and not encoded.fits_at_all:
                 continue
-            if chunks[-1] and not self.fits([*chunks[-1], encoded]):
-                chunks.append([])
-            chunks[-1].append(encoded)
+            usable.append(encoded)
 
         # A rank with no examples gets a dummy micro-batch with zero loss, or DDP would wait for it.
+        chunks = micro_batch.chunked(usable, self.fits) or [[]]
         batches = [self.collate(chunk) for chunk in chunks]
         for batch in batches:
             batch.epoch = epoch
@@ -328,6 +336,28 @@ class Collator(Dataset):
         image_tokens = self.encoder.most_tokens(self.examples.has_clips)
         images = max(1, min(self.args.pack_images, self.args.pack_tokens // image_tokens))
         return min(self.batch_size, images * len(self.examples) // len(self.examples.firsts()))
+
+
+def each_batch(collator: Collator, ranks: Ranks, bar: str | None = None) -> Iterator[MicroBatch]:
+    """This rank's micro-batches, in one pass over a set. Each example goes to exactly one rank.
+
+    All ranks end early together if one is asked to stop. `bar` is the title of a progress bar.
+    """
+    size = collator.examples_per_batch()
+    sampler = GroupedSampler(
+        collator.examples, size * ranks.data_ranks, size, ranks.data_ranks, ranks.data_rank
+    )
+    options = loader_options(collator.args.num_workers, ranks)
+    loader = DataLoader(collator, sampler=sampler, batch_size=None, **options)
+    for batches in console.progress(loader, desc=bar, unit="batch", disable=bar is None):
+        if ranks.sharded:
+            batches = collator.with_dummies(batches, ranks.max(len(batches)))
+        for batch in batches:
+            if batch.error:  # a bad row
+                stopping.request(batch.error)
+            yield batch
+        if ranks.any(stopping.requested.is_set()):
+            return
 
 
 def loader_options(num_workers: int | None, ranks: Ranks) -> dict[str, Any]:

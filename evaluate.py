@@ -23,7 +23,6 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 import data
 import tasks
@@ -53,12 +52,7 @@ def score(
 
     Each example is scored by exactly one rank. Sums and counts add up over ranks, as means don't.
     """
-    examples, size = collator.examples, collator.examples_per_batch()
-    sampler = data.GroupedSampler(
-        examples, size * ranks.data_ranks, size, ranks.data_ranks, ranks.data_rank
-    )
-    options = data.loader_options(task.args.num_workers, ranks)
-    loader = DataLoader(collator, sampler=sampler, batch_size=None, **options)
+    examples = collator.examples
     sums: dict[str, Tensor] = {}
     counts: Counter[str] = Counter()
     lines: list[Line] = []
@@ -76,21 +70,16 @@ def score(
     was_training = model.training
     model.eval()
     try:
-        for batches in console.progress(loader, unit="batch", disable=not show_bar):
-            if ranks.sharded:
-                batches = collator.with_dummies(batches, ranks.max(len(batches)))
-            for batch in batches:
-                if batch.error:  # a bad row
-                    stopping.request(batch.error)
-                counts.update(batch.stats)
-                counts["loss terms"] += batch.count
-                with torch.no_grad(), ranks.autocast():
-                    model(batch.to(ranks.device), work)
-            if ranks.any(stopping.requested.is_set()):
-                return None
+        for batch in data.each_batch(collator, ranks, bar="Scoring" if show_bar else None):
+            counts.update(batch.stats)
+            counts["loss terms"] += batch.count
+            with torch.no_grad(), ranks.autocast():
+                model(batch.to(ranks.device), work)
     finally:
         sharding.release(model)
         model.train(was_training)
+    if ranks.any(stopping.requested.is_set()):
+        return None
 
     counts.update({f"summed {name}": value.item() for name, value in sums.items()})
     totals: Counter[str] = Counter()

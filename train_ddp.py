@@ -206,10 +206,10 @@ def train(local_rank: int, world_size: int, job: Job) -> int:
 
             run.validation_due = end_of_epoch or last_step or run.step % args.eval_steps == 0
             if run.validation_due:
-                validate(job, model, ranks, logger)
+                stop = not validate(job, model, ranks, logger)
             elif run.step % args.log_steps == 0:
                 logger.write()
-            if run.validation_due:  # a stop cut it short
+            if stop:
                 break
 
             save_by_step = args.save_steps and run.step % args.save_steps == 0
@@ -318,8 +318,8 @@ def train_step(
     return totals, grad_norm
 
 
-def validate(job: Job, model: VLM, ranks: Ranks, logger: MetricsLogger) -> None:
-    """Score every validation set, and log the step. After a stop, the validation stays due."""
+def validate(job: Job, model: VLM, ranks: Ranks, logger: MetricsLogger) -> bool:
+    """Score every validation set, and log the step. False if a stop came: it then stays due."""
     args, run = job.args, job.run
     scores = {}
     for name, examples in job.val_sets.items():
@@ -332,11 +332,12 @@ def validate(job: Job, model: VLM, ranks: Ranks, logger: MetricsLogger) -> None:
         with logger.paused(f"validating on {name}"):
             result = evaluate.score(job.task, model, collator, ranks)
         if result is None:
-            return
+            return False
         scores[name] = result
     run.record_validation(scores, job.val_sets)  # sets `run.best_step`
     logger.write(scores)
     run.validation_due = False
+    return True
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
 from vlm_ddp.inputs import packing
-from vlm_ddp.inputs.prompts import ANSWER, MEDIA, PROMPT, ImageInput, Tokens
+from vlm_ddp.inputs.tokens import ANSWER, MEDIA, PROMPT, ImageInput, Tokens
 
 WORDS = ["", "Total", "Date", "Who", "?", "9", ".00", "May", "Amber", "</s>"]
 # The image, the question and the answer.

@@ -1,9 +1,10 @@
-"""What the loop trains for. `Task` is question answering, and each other task is a file here.
+"""What the loop trains for. `Task` is question answering, and each other task lies here.
 
-`--task NAME` imports NAME.py and uses its class `Task`, a subclass that overrides what differs.
+`--task NAME` imports NAME.py or NAME/, and uses its `Task`, a subclass that overrides what differs.
 """
 
 import importlib
+import pkgutil
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -211,7 +212,8 @@ def find(name: str | None) -> type[Task]:
     """A checkpoint names its task, so only the files that lie in this folder can be named."""
     if not name:
         return Task
-    known = sorted(file.stem for file in Path(__file__).parent.glob("[!_]*.py"))
+    modules = pkgutil.iter_modules([str(Path(__file__).parent)])  # files and folders
+    known = sorted(module.name for module in modules if not module.name.startswith("_"))
     if name not in known:
         raise UserError(f"there is no task {name!r}; tasks/ has {', '.join(known)}")
     lazy.import_all()  # a task needs torch even for its --help

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 import data
 import tasks
@@ -23,7 +22,6 @@ from vlm_ddp.inputs import Encoded, ImageInput, MicroBatch
 from vlm_ddp.parallel import Ranks, sharding, stopping
 from vlm_ddp.run import Run
 from vlm_ddp.tasklib import preferences, reference
-from vlm_ddp.util import console
 from vlm_ddp.util.errors import BadRow, UserError
 from vlm_ddp.util.parsing import bounded
 
@@ -145,24 +143,13 @@ class Task(tasks.Task):
         """[examples]: log p(chosen) - log p(rejected). Each rank scores some, and all get all."""
         collator = self.collator(examples, model, last_epoch=1)  # so the features are cached
         collator.training = trains
-        size = collator.examples_per_batch()
-        sampler = data.GroupedSampler(
-            examples, size * ranks.data_ranks, size, ranks.data_ranks, ranks.data_rank
-        )
-        options = data.loader_options(self.args.num_workers, ranks)
-        loader = DataLoader(collator, sampler=sampler, batch_size=None, **options)
         found: dict[int, float] = {}
-        for batches in console.progress(loader, desc="Reference", disable=not ranks.first):
-            if ranks.sharded:
-                batches = collator.with_dummies(batches, ranks.max(len(batches)))
-            for batch in batches:
-                if batch.error:  # a bad row
-                    stopping.request(batch.error)
-                with ranks.autocast():
-                    chosen, rejected = model(batch.to(ranks.device), answer_logprobs).unbind(1)
-                found.update(zip(batch.extra.indices, (chosen - rejected).tolist(), strict=True))
-            if ranks.any(stopping.requested.is_set()):
-                return torch.zeros(len(examples))  # the loop stops before its first step
+        for batch in data.each_batch(collator, ranks, bar="Reference" if ranks.first else None):
+            with ranks.autocast():
+                chosen, rejected = model(batch.to(ranks.device), answer_logprobs).unbind(1)
+            found.update(zip(batch.extra.indices, (chosen - rejected).tolist(), strict=True))
+        if ranks.any(stopping.requested.is_set()):
+            return torch.zeros(len(examples))  # the loop stops before its first step
 
         log_ratios = torch.full((len(examples),), torch.nan)
         for of_rank in ranks.gather(found):

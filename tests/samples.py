@@ -9,10 +9,10 @@ import transformers as hf
 from PIL import Image
 from support import ANSWERS, CORPUS, noise, read_rows, write_rows
 
+from tasks.text_to_video import tokenizing
+from tasks.text_to_video.video_tokenizer import Layout
 from vlm_ddp.nets import random_models
 from vlm_ddp.synthetic import shapes
-from vlm_ddp.tasklib import tokenizing
-from vlm_ddp.tasklib.video_tokenizer import Layout
 
 TASKS = ["video_score", "llava_pretrain", "text_to_video", "dpo", "grpo"]
 SMALL_TRANSFORMER = (

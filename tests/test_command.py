@@ -64,6 +64,9 @@ def test_a_copy_runs_its_own_edits_and_is_never_overwritten(tiny, docs, tmp_path
     ]
     assert "my models" in subprocess.check_output(words, cwd=tmp_path / "mine", text=True)
     assert "my models" in next(tmp_path.glob("run/scripts/*/models.py")).read_text()
+    for name in ("lessons/no_sync.py", "docs/mask.png", "docs/changes/sgd.diff"):
+        assert (tmp_path / "mine" / name).exists()
+        assert not list(tmp_path.glob(f"run/scripts/*/{name}"))
 
 
 def test_a_long_run_fits_on_a_screen_and_its_log_has_the_rest(tiny, docs, tmp_path):

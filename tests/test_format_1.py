@@ -152,7 +152,9 @@ def test_it_keeps_its_split_however_its_rows_read_now(tmp_path, words):
         assert set() < rows_of(examples) <= set(held_out)
     reads_differently = words.split()[0] in ("rows.jsonl", "chats.jsonl", "gap.jsonl", "book.xlsx")
     assert (train_set.identity() != identity) == reads_differently
-    assert len(source.faults) <= 1 and (args.skip_bad_rows or not source.faults)
+    bad_rows = {"rows.jsonl": 2, "gap.jsonl": 1, "skipped.jsonl": 1}.get(args.dataset, 0)
+    assert len(source.faults) == bad_rows
+    assert args.skip_bad_rows or not bad_rows
 
 
 def rows_of_all(source):

@@ -11,8 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 from support import ROOT
 
-from vlm_ddp.dataset import hub, revisions
-
 # Each line of input stands for one command. They share a process to spare its imports.
 READER = """
 import json, sys
@@ -68,22 +66,18 @@ def write_shard(server, name, shard, numbers):
     )
 
 
-def conversions(server):
-    return len(list(server.root.glob("home/datasets/**/*.arrow")))
-
-
-def test_a_new_commit_costs_only_its_changed_shards_and_a_pinned_run_does_not_see_it(server, read):
+def test_a_new_commit_downloads_only_its_changed_shards_and_a_pinned_run_does_not_see_it(
+    server, read
+):
     write_shard(server, "moving", 0, [1, 2])
     write_shard(server, "moving", 1, [3])
     rows, pins = read("moving")
     assert rows == [1, 2, 3]
-    before = conversions(server)
 
     write_shard(server, "moving", 1, [4])
     rows, newer = read("moving")
     assert rows == [1, 2, 4] and newer != pins
     assert server.downloaded == ["data/train-00001-of-00002.parquet"]
-    assert conversions(server) == before + 1
 
     assert read("moving", pins) == ([1, 2, 3], pins) and not server.requests
     assert read("moving") == ([1, 2, 4], newer) and len(server.requests) == 1
@@ -94,15 +88,12 @@ def test_a_new_commit_costs_only_its_changed_shards_and_a_pinned_run_does_not_se
     assert read("moving", {"me/moving": "f" * 40}) == ([1, 2, 4], newer)  # a squashed history
 
 
-def test_a_new_card_does_not_convert_other_formats_again(server, read):
+def test_a_format_other_than_parquet_is_read_too(server, read):
     (server.root / "arrows").mkdir()
     table = pa.table({"n": [7]})
     with pa.ipc.new_stream(server.root / "arrows/train.arrow", table.schema) as file:
         file.write_table(table)
     assert read("arrows")[0] == [7]
-    before = conversions(server)
-    (server.root / "arrows/README.md").write_text("---\nlicense: mit\n---\n")
-    assert read("arrows")[0] == [7] and conversions(server) == before
 
 
 def test_a_commit_in_the_middle_of_a_command_is_not_read_and_one_429_is_survived(server, read):
@@ -117,11 +108,3 @@ def test_a_commit_in_the_middle_of_a_command_is_not_read_and_one_429_is_survived
 
     assert read("sheet", busy=commit_and_refuse_once)[0] == "n\n1\n"
     assert read("sheet")[0] == "n\n2\n"
-
-
-def test_the_notes_of_release_0_1_0_serve_offline(empty_cache, monkeypatch):
-    monkeypatch.setattr(revisions, "in_use", {})
-    (empty_cache / "hub").mkdir(parents=True)
-    (empty_cache / "hub/f940905df2a52b1b.json").write_text('["train", "dev"]')
-    assert hub.splits("me/old", None) == ["train", "dev"]
-    assert revisions.pinned() == {}

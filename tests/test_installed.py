@@ -14,6 +14,8 @@ from support import ROOT, metrics
 
 pytestmark = [pytest.mark.wheel, pytest.mark.timeout(2400)]  # the first test installs torch
 SHIPPED = ("train_ddp.py", "data.py", "models.py", "evaluate.py", "tasks", "recipes", "vlm_ddp")
+SHIPPED += ("lessons", "docs/changes", "docs/mask.png")
+SHIPPED += ("docs/extending.md", "docs/lessons.md", "docs/walkthrough.md")
 
 
 def call(*words, cwd):

@@ -13,7 +13,7 @@ from data import Collator, GroupedSampler
 from vlm_ddp.dataset import splits
 from vlm_ddp.dataset.index import ENTRY, Examples
 from vlm_ddp.inputs import packing
-from vlm_ddp.inputs.prompts import ANSWER, MEDIA, PROMPT, ImageInput, Tokens
+from vlm_ddp.inputs.tokens import ANSWER, MEDIA, PROMPT, ImageInput, Tokens
 from vlm_ddp.nets.sharing import recurrent
 from vlm_ddp.nets.sharing.prefix import Tree
 from vlm_ddp.run import Run

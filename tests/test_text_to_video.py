@@ -16,12 +16,12 @@ from transformers import AutoModelForCausalLM
 
 import evaluate
 from tasks import text_to_video
+from tasks.text_to_video import token_rows
+from tasks.text_to_video.video_tokenizer import Layout, VideoTokenizer
 from vlm_ddp import export, flags, tokenize_clips
 from vlm_ddp.dataset.sources import Options
 from vlm_ddp.nets.speed import cpu
 from vlm_ddp.synthetic import shapes
-from vlm_ddp.tasklib import token_rows
-from vlm_ddp.tasklib.video_tokenizer import Layout, VideoTokenizer
 
 
 @pytest.fixture(scope="module")

@@ -55,19 +55,22 @@ def run(name: str, arguments: list[str]) -> None:
 def copy(arguments: list[str]) -> None:
     parser = flags.Parser(
         "vlm-ddp copy",
-        "Write out the four scripts, the tasks, the recipes, and vlm_ddp/ with the flags.",
+        "Write out the four scripts, the tasks, the recipes, vlm_ddp/ with the flags,\n"
+        "the lessons, and the pages on changing the scripts.",
         config=False,
     )
     parser.add_argument(
         "folder", type=Path, help="is made if it is missing; no file in it is overwritten"
     )
     folder = parser.parse_args(arguments).folder
-    for place in scripts_folder.sources():
+    files = scripts_folder.sources() | scripts_folder.teaching()
+    for place in files:
         if os.path.lexists(folder / place):
             raise UserError(f"{folder / place} exists; choose a new folder")
     try:
-        scripts_folder.copy(folder)
+        scripts_folder.copy(folder, files)
     except OSError as error:
         raise UserError(f"can't write to {folder}: {error.strerror}") from None
     print(f"Wrote the scripts to {folder}. The flags are in vlm_ddp/flags.py. In that folder, run:")
     print("  python train_ddp.py --config recipes/florence2_docvqa_small.yaml")
+    print("docs/walkthrough.md follows one step, and docs/extending.md has worked changes.")

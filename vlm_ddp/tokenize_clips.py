@@ -7,15 +7,14 @@ a tokenizer and saves it there. Later calls with the same --output use that one,
 rows can be mixed.
 """
 
+import importlib
+import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from vlm_ddp.util.lazy import __lazy_modules__  # so that --help needn't wait for torch
 
 from vlm_ddp import flags
 from vlm_ddp.parallel import launch
-from vlm_ddp.tasklib.tokenizing import tokenize
-from vlm_ddp.tasklib.video_tokenizer import Layout
 from vlm_ddp.util import console, scripts_folder
 from vlm_ddp.util.errors import one_line_errors
 
@@ -24,14 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     with one_line_errors():
         args = flags.tokenize_parser(__doc__).parse(argv)
         console.setup()
-        layout = Layout(*args.layout)
-        files = [Path(file) for file in args.files]
-        written = tokenize(files, Path(args.output), layout, args.codes, args.patch)
-        train = scripts_folder.command("train")
-        console.log.info(
-            f"Wrote {', '.join(map(str, written))}. Next:\n"
-            f"  {train} --task text_to_video --dataset {args.output} --layout {layout}"
-        )
+        # The work is the task's. Like any script, it is found in the scripts' folder.
+        sys.path.insert(0, str(scripts_folder.SCRIPTS))
+        importlib.import_module("tasks.text_to_video.tokenizing").command(args)
     return 0
 
 

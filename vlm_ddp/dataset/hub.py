@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import (
-    DatasetCard,
     HfApi,
     RepoFile,
     constants,
@@ -34,18 +33,19 @@ def downloads() -> list[Path]:
 def remembered(
     repo: str, question: Any, ask: Callable[[str | None], Any], usable: Callable[[Any], bool] = bool
 ) -> Any:
-    """The answer for this command's commit: a note if it is `usable`, or else `ask(commit)`."""
+    """The answer for this command's commit: a note if it is `usable`, or else `ask(commit)`.
+
+    `datasets` can't find a split's files without the Hub, so this is what works offline.
+    """
     if Path(repo).exists():
         try:
             return ask(None)
         except Exception as error:  # `datasets` has many kinds
             raise UserError(revisions.cannot_load(repo, error)) from None
     commit = revisions.commit_for(repo, question)
-    answer = revisions.noted(repo, commit, question)
+    answer = revisions.read_note(repo, commit, question)
     if answer is not None and usable(answer):
         return answer
-    if commit is None and not constants.HF_HUB_OFFLINE:
-        raise UserError(f"the Hub failed, and the cache has only a part of {repo}; try again later")
     answer = revisions.request(repo, lambda: ask(commit))
     revisions.write_note(answer, repo, commit, question)
     return answer
@@ -122,7 +122,7 @@ def announce(repo: str, names: Sequence[str | None], split: str, max_rows: int |
 
 def is_cached(repo: str, commit: str, config: str | None, split: str, max_rows: int | None) -> bool:
     for question in [("files", config, split), ("rows", config, split, max_rows)]:
-        files = revisions.noted(repo, commit, question)
+        files = revisions.read_note(repo, commit, question)
         if files and all_exist(files):
             return True
     return False
@@ -171,39 +171,6 @@ def text_files(repo: str, config: str | None, split: str) -> list[Path]:
     return [Path(file) for file in files]
 
 
-def converted(
-    repo: str, commit: str | None, urls: list[str], settings: Any, convert: Callable[[], Any]
-) -> list[str]:
-    """The Arrow files made from `urls`. `datasets` keeps them by commit, and so would convert
-    everything again after any commit. We keep them by content."""
-    if commit is None:  # a local copy
-        return arrow_files(convert())
-    key = (repo, "converted", [content_id(repo, commit, url) for url in urls], settings)
-    files = revisions.read_note(*key)
-    if not all_exist(files):
-        files = arrow_files(convert())
-        revisions.write_note(files, *key)
-    return files
-
-
-def content_id(repo: str, commit: str, url: str) -> str:
-    file = listing(repo, commit).get(url)
-    if file is None:  # a member of an archive, for one: it is converted for each commit
-        return f"{commit} {url}"
-    return f"{file.blob_id} {file.path}"
-
-
-def card_settings(repo: str, commit: str | None) -> list[Any]:
-    """The part of README.md that can change how files are read, such as the columns' types."""
-    if commit is None:
-        return [None, None]
-    if not any(file.path == "README.md" for file in listing(repo, commit).values()):
-        return [None, None]
-    readme = hf_hub_download(repo, "README.md", repo_type="dataset", revision=commit)
-    card = DatasetCard.load(readme)
-    return [card.data.get("configs"), card.data.get("dataset_info")]
-
-
 def arrow_files(dataset: Any) -> list[str]:
     return [file["filename"] for file in dataset.cache_files]
 
@@ -216,19 +183,15 @@ def read(repo: str, config: str | None, split: str, max_rows: int | None) -> Row
         source = builder(repo, commit, config)
         urls = source.config.data_files[split]
         if source.name != "parquet":
-            settings = (config, split, card_settings(repo, commit))
-            load = partial(datasets.load_dataset, repo, config, split=split, revision=commit)
-            return converted(repo, commit, urls, settings, load)
+            return arrow_files(datasets.load_dataset(repo, config, split=split, revision=commit))
         files = []
         rows = 0
         for url in console.progress(urls, desc=f"{repo} {config or ''}", unit="shard"):
-            load = partial(datasets.Dataset.from_parquet, url)
-            shard = converted(repo, commit, [url], None, load)
-            files += shard
-            if max_rows:
-                rows += sum(len(datasets.Dataset.from_file(file)) for file in shard)
-                if rows >= max_rows:
-                    break
+            shard = datasets.Dataset.from_parquet(url)
+            files += arrow_files(shard)
+            rows += len(shard)
+            if max_rows and rows >= max_rows:
+                break
         return files
 
     datasets.disable_progress_bars()

@@ -19,7 +19,7 @@ from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import UserError, first_line
 
 pins: dict[str, str] = {}  # by repository: the commits that a resumed run asks for
-in_use: dict[str, str | None] = {}  # those of this command. None: only release 0.1.0 left notes
+in_use: dict[str, str] = {}  # those of this command
 
 
 def pin(revisions: dict[str, str]) -> None:
@@ -31,7 +31,7 @@ def pin(revisions: dict[str, str]) -> None:
 
 def pinned() -> dict[str, str]:
     """The commit of each repository that this process has read."""
-    return {repo: commit for repo, commit in in_use.items() if commit}
+    return dict(in_use)
 
 
 def note_path(*key: Any) -> Path:
@@ -48,31 +48,24 @@ def write_note(answer: Any, *key: Any) -> None:
     storage.write_text(note_path(*key), json.dumps(answer))
 
 
-def noted(repo: str, commit: str | None, question: Any) -> Any:
-    if commit is None:
-        return read_note(repo, question)
-    return read_note(repo, commit, question)
-
-
-def commit_for(repo: str, question: Any) -> str | None:
+def commit_for(repo: str, question: Any) -> str:
     """A command's first question about a repository decides the commit of all the others."""
     if repo not in in_use:
         in_use[repo] = choose_commit(repo, question)
     return in_use[repo]
 
 
-def choose_commit(repo: str, question: Any) -> str | None:
+def choose_commit(repo: str, question: Any) -> str:
     wanted = pins.get(repo)
     if wanted:
-        if noted(repo, wanted, question) is not None:
+        if read_note(repo, wanted, question) is not None:
             return wanted
         if request(repo, lambda: still_exists(repo, wanted)):
             return wanted
         log.warning(f"{repo} no longer has this run's commit {wanted[:8]}. Trying its newest.")
 
     downloaded = read_note(repo, "downloaded commits") or []
-    candidates = [*downloaded, None]  # None finds the notes that name no commit
-    cached = [commit for commit in candidates if noted(repo, commit, question) is not None]
+    cached = [commit for commit in downloaded if read_note(repo, commit, question) is not None]
     if not cached:
         return request(repo, lambda: look_up(repo))
     if constants.HF_HUB_OFFLINE:

@@ -14,7 +14,9 @@ from transformers.video_utils import VideoMetadata
 
 from vlm_ddp.dataset.example import IMAGE, Example
 from vlm_ddp.dataset.media.video import Clip, Frames
-from vlm_ddp.inputs.prompts import ANSWER, FIXED, PROMPT, ImageInput, Piece, PromptEncoder, Tokens
+from vlm_ddp.inputs.prompts import PromptEncoder
+from vlm_ddp.inputs.tokenizing import Piece, with_images
+from vlm_ddp.inputs.tokens import ANSWER, FIXED, PROMPT, ImageInput, Tokens
 from vlm_ddp.util.errors import BadRow, UserError
 
 # Tokens of an image or a clip that the template and one example image need not show.
@@ -267,7 +269,7 @@ class ChatEncoder(PromptEncoder):
             return pieces
 
         if not answered:
-            return self.with_images(*self.tokenize(filled(outline.for_generation)), images)
+            return with_images(*self.tokenize(filled(outline.for_generation)), images)
         pieces = []
         for number, turn in enumerate(outline.turns):
             frame, words = (FIXED, PROMPT) if number in example.untrained else (ANSWER, ANSWER)
@@ -278,7 +280,7 @@ class ChatEncoder(PromptEncoder):
                 answer,
                 Piece(turn.end, frame),
             ]
-        return self.with_images(*self.tokenize(pieces), images)
+        return with_images(*self.tokenize(pieces), images)
 
     def as_shown(self, images: list[ImageInput]) -> list[ImageInput]:
         """The images of one example. Most processors treat each as they would treat it alone."""
@@ -293,7 +295,7 @@ class ChatEncoder(PromptEncoder):
             return [whole]
         fitting = [end for end in whole.answer_ends if end <= self.max_length]
         if not fitting:
-            self.refuse_too_long(kinds[: whole.answer_ends[0]], images)
+            self.limit.refuse_too_long(kinds[: whole.answer_ends[0]], images)
             return []
         end = fitting[-1]
         kept = np.count_nonzero(whole.image_starts() < end)
@@ -305,7 +307,7 @@ class ChatEncoder(PromptEncoder):
         excess = max(len(ids) - self.max_length, len(ids) + room - self.model_limit)
         if excess > 0 and len(example.turns) > 1:  # `prompt` drops a turn instead
             return Tokens(ids, kinds, images, cut=excess)
-        return self.shortened(ids, kinds, images, room)
+        return self.limit.shortened(ids, kinds, images, room)
 
     def may_not_fit(self, index: np.ndarray, clips: bool) -> np.ndarray:
         (turn,) = self.outline(False, ("IT",)).turns

@@ -14,7 +14,8 @@ from vlm_ddp.dataset.index import Source
 from vlm_ddp.dataset.ledger import Ledger
 from vlm_ddp.dataset.rows import records
 from vlm_ddp.inputs import padding
-from vlm_ddp.inputs.prompts import PromptEncoder, Tokens
+from vlm_ddp.inputs.prompts import PromptEncoder
+from vlm_ddp.inputs.tokens import Tokens
 from vlm_ddp.util import console, threads
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import BadRow, UserError

@@ -16,7 +16,8 @@ from vlm_ddp.dataset.media.images import Picture
 from vlm_ddp.inputs import packing, padding
 from vlm_ddp.inputs.packing import Packed, Runs
 from vlm_ddp.inputs.padding import Padded
-from vlm_ddp.inputs.prompts import FIXED, ImageInput, PromptEncoder, Tokens
+from vlm_ddp.inputs.prompts import PromptEncoder
+from vlm_ddp.inputs.tokens import FIXED, ImageInput, Tokens
 
 BLANK = Example((Picture(),), ((IMAGE + "Why?", ""),), ())
 type Inputs = Packed | Padded  # one row at the level `prefix`, or else a row for each sequence
@@ -124,6 +125,17 @@ def fits(level: str, chunk: list[Encoded], examples: int, tokens: int, images: i
     its_tokens, its_images = size(level, chunk)
     within_limits = len(chunk) <= examples and its_tokens <= tokens and its_images <= images
     return within_limits and go_together(level, chunk)
+
+
+def chunked[Item](items: list[Item], can_hold: Callable[[list[Item]], bool]) -> list[list[Item]]:
+    """In their order. A chunk takes the next item for as long as it can hold it."""
+    chunks: list[list[Item]] = []
+    for item in items:
+        if chunks and can_hold([*chunks[-1], item]):
+            chunks[-1].append(item)
+        else:
+            chunks.append([item])
+    return chunks
 
 
 def go_together(level: str, chunk: list[Encoded]) -> bool:

@@ -26,7 +26,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlm_ddp.inputs.prompts import ImageInput, Tokens
+from vlm_ddp.inputs.tokens import ImageInput, Tokens
 
 BLOCK = 256  # short trees share an attention call up to this many tokens
 MOST_COPIES = 8  # of the row's keys in its runs. With more branches, a mask takes less memory

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from vlm_ddp.inputs.packing import bucket
-from vlm_ddp.inputs.prompts import ImageInput, PromptEncoder, Tokens
+from vlm_ddp.inputs.prompts import PromptEncoder
+from vlm_ddp.inputs.tokens import ImageInput, Tokens
 
 type Side = Literal["left", "right"]  # where the padding goes
 

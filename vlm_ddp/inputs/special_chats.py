@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image
 
 from vlm_ddp.inputs.chat import ChatEncoder
-from vlm_ddp.inputs.prompts import MEDIA, ImageInput, Piece
+from vlm_ddp.inputs.tokenizing import Piece
+from vlm_ddp.inputs.tokens import MEDIA, ImageInput
 
 
 class OneVisionEncoder(ChatEncoder):

@@ -10,16 +10,9 @@ from PIL import Image
 from transformers import PretrainedConfig, ProcessorMixin
 
 from vlm_ddp.dataset.example import IMAGE, Example
-from vlm_ddp.inputs.prompts import (
-    ANSWER,
-    MARKS,
-    MEDIA,
-    PROMPT,
-    ImageInput,
-    Piece,
-    PromptEncoder,
-    Tokens,
-)
+from vlm_ddp.inputs.prompts import PromptEncoder
+from vlm_ddp.inputs.tokenizing import Piece, with_images
+from vlm_ddp.inputs.tokens import ANSWER, MARKS, MEDIA, PROMPT, ImageInput, Tokens
 from vlm_ddp.util.errors import BadRow, UserError
 
 PROBE = "Who"  # a question, to find where the processor puts one
@@ -125,8 +118,8 @@ class PlainEncoder(PromptEncoder):
         extra = np.count_nonzero(kinds == MEDIA) - len(
             images
         )  # a space that the tokenizer prepends
-        ids, kinds = self.with_images(ids[extra:], kinds[extra:], images)
-        return self.shortened(ids, kinds, images, room)
+        ids, kinds = with_images(ids[extra:], kinds[extra:], images)
+        return self.limit.shortened(ids, kinds, images, room)
 
     def answer_side(self, answer: str) -> np.ndarray:
         start = "" if self.frame[1] else " "

@@ -9,8 +9,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from vlm_ddp.inputs import ImageInput, micro_batch
+from vlm_ddp.inputs.length_limit import NO_LIMIT
 from vlm_ddp.inputs.micro_batch import Inputs
-from vlm_ddp.inputs.prompts import MEDIA, NO_LIMIT, Tokens
+from vlm_ddp.inputs.tokens import MEDIA, Tokens
 from vlm_ddp.nets import families, image_features
 from vlm_ddp.nets.image_features import Features
 from vlm_ddp.util.errors import UserError

@@ -10,7 +10,7 @@ from vlm_ddp.inputs import MicroBatch
 from vlm_ddp.inputs.micro_batch import Inputs
 from vlm_ddp.inputs.packing import Packed
 from vlm_ddp.inputs.padding import Padded
-from vlm_ddp.inputs.prompts import TOKEN_TYPES
+from vlm_ddp.inputs.tokens import TOKEN_TYPES
 from vlm_ddp.nets import image_features, image_tokens
 from vlm_ddp.nets.image_features import Features
 from vlm_ddp.nets.sharing import attention, prefix

@@ -12,7 +12,7 @@ from tokenizers.decoders import DecodeStream
 
 from vlm_ddp.dataset import Example, Examples, splits
 from vlm_ddp.inputs import ImageInput, PromptEncoder, micro_batch
-from vlm_ddp.inputs.prompts import MEDIA, Tokens
+from vlm_ddp.inputs.tokens import MEDIA, Tokens
 from vlm_ddp.scoring import html
 from vlm_ddp.util import console
 from vlm_ddp.util.console import log

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from vlm_ddp.dataset import Examples
 from vlm_ddp.inputs import Encoded, MicroBatch, PromptEncoder, micro_batch
-from vlm_ddp.inputs.prompts import ANSWER
+from vlm_ddp.inputs.micro_batch import chunked
+from vlm_ddp.inputs.tokens import ANSWER
 from vlm_ddp.nets import Backbone, generation
 from vlm_ddp.nets.loading import model_files
 from vlm_ddp.parallel import Ranks
@@ -114,11 +115,11 @@ class Sampler:
 
     def micro_batches(self, learners: list[Candidate], collator: Collator) -> list[MicroBatch]:
         """To train on. Without candidates that is one dummy, or DDP would wait for this rank."""
-        chunks: list[list[Candidate]] = [[]]
-        for candidate in learners:
-            if chunks[-1] and not collator.fits([one.encoded for one in (*chunks[-1], candidate)]):
-                chunks.append([])
-            chunks[-1].append(candidate)
+
+        def fits(chunk: list[Candidate]) -> bool:
+            return collator.fits([one.encoded for one in chunk])
+
+        chunks = chunked(learners, fits) or [[]]
         if self.ranks.sharded:
             chunks += [[]] * (self.ranks.max(len(chunks)) - len(chunks))
         return [self.micro_batch(chunk, collator) for chunk in chunks]

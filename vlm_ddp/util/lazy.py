@@ -34,8 +34,6 @@ __lazy_modules__ = {
     "vlm_ddp.parallel.ranks",
     "vlm_ddp.run",
     "vlm_ddp.scoring",
-    "vlm_ddp.tasklib.tokenizing",
-    "vlm_ddp.tasklib.video_tokenizer",
 }
 
 

@@ -15,6 +15,14 @@ BY_HAND = {
     "tokenize": "python -m vlm_ddp.tokenize_clips",
 }
 SCRIPT_NAMES = ("train_ddp.py", "data.py", "models.py", "evaluate.py")
+TEACHING = (
+    "lessons/*.py",
+    "docs/walkthrough.md",
+    "docs/mask.png",
+    "docs/extending.md",
+    "docs/lessons.md",
+    "docs/changes/*.diff",
+)
 
 
 def command(name: str) -> str:
@@ -36,7 +44,14 @@ def sources() -> dict[Path, Path]:
     return places
 
 
-def copy(folder: Path) -> None:
-    for place, file in sources().items():
+def teaching() -> dict[Path, Path]:
+    """The lessons, and the pages on changing the scripts. A run's own copy goes without them."""
+    files = [file for pattern in TEACHING for file in sorted(SCRIPTS.glob(pattern))]
+    return {file.relative_to(SCRIPTS): file for file in files}
+
+
+def copy(folder: Path, files: dict[Path, Path] | None = None) -> None:
+    """Of `files` by their places, or else of the `sources`."""
+    for place, file in (files or sources()).items():
         (folder / place).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, folder / place)

@@ -17,7 +17,7 @@ import pillow_heif
 import xxhash
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
-from vlm_ddp.dataset.media import pdf, tiff
+from vlm_ddp.dataset.media import pdf
 from vlm_ddp.util.errors import BadRow, first_line
 
 MAX_PIXELS = 150_000_000  # an A0 sheet at 300 dpi has 139 million
@@ -116,14 +116,9 @@ class Picture:
         """Reads the header, but no pixels yet."""
         header = stream.read(25)
         image = open_image(stream)
-        version = self.version() if tiff.has_several_pages(image) else None
-        if version is not None:
-            pages = tiff.list_pages(self.path, version)
-            image = tiff.open_page(stream, pages, page_index(self.page, len(pages.offsets)))
-        else:
-            index = page_index(self.page, frames(image))
-            if image.format not in PHOTOS:  # they open at their main picture
-                image.seek(index)
+        index = page_index(self.page, frames(image))
+        if image.format not in PHOTOS:  # they open at their main picture
+            image.seek(index)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         if image.format == "PNG" and image.mode in ("L", "RGB") and "transparency" in image.info:

@@ -16,7 +16,8 @@ from vlm_ddp.dataset.example import IMAGE
 from vlm_ddp.dataset.media.images import Picture
 from vlm_ddp.inputs import MicroBatch, micro_batch, packing
 from vlm_ddp.inputs.micro_batch import Encoded
-from vlm_ddp.inputs.prompts import ImageInput, PromptEncoder
+from vlm_ddp.inputs.prompts import PromptEncoder
+from vlm_ddp.inputs.tokens import ImageInput
 from vlm_ddp.nets import edits
 from vlm_ddp.nets.backbone import Backbone
 from vlm_ddp.nets.changes import Change
@@ -75,11 +76,8 @@ class Sample:
 
     def batches(self, way: Way) -> list[MicroBatch]:
         plain_pixels = way.is_reference or way.level == "whole"
-        chunks: list[list[Encoded]] = []
-        for encoded in self.chunk if plain_pixels else self.as_in_training:
-            if not chunks or not self.fits(way, [*chunks[-1], encoded]):
-                chunks.append([])
-            chunks[-1].append(encoded)
+        examples = self.chunk if plain_pixels else self.as_in_training
+        chunks = micro_batch.chunked(examples, lambda chunk: self.fits(way, chunk))
         buckets = self.buckets and not way.is_reference
         return [
             micro_batch.assemble(self.encoder, way.level, chunk, True, 0, buckets=buckets)

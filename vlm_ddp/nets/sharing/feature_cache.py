@@ -21,7 +21,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vlm_ddp.inputs.prompts import ImageInput
+from vlm_ddp.inputs.tokens import ImageInput
 from vlm_ddp.nets.image_features import Features
 from vlm_ddp.util import storage
 from vlm_ddp.util.console import log

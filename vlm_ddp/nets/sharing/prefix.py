@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicLayer
 
 from vlm_ddp.inputs import packing
 from vlm_ddp.inputs.packing import Packed, Runs
-from vlm_ddp.inputs.prompts import Tokens
+from vlm_ddp.inputs.tokens import Tokens
 from vlm_ddp.nets import image_features
 from vlm_ddp.nets.sharing import recurrent
 from vlm_ddp.nets.sharing.attention import Block, Rule

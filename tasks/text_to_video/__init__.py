@@ -20,6 +20,8 @@ from transformers import AutoModelForCausalLM, Cache, DynamicCache, Gemma2Config
 import data
 import tasks
 from models import VLM
+from tasks.text_to_video import token_rows
+from tasks.text_to_video.video_tokenizer import Layout, VideoTokenizer, gif
 from vlm_ddp import flags
 from vlm_ddp.dataset import Example, Examples, Options, Splits, sources, splits
 from vlm_ddp.inputs import Encoded, ImageInput, MicroBatch, check
@@ -27,8 +29,6 @@ from vlm_ddp.nets import ModelFiles
 from vlm_ddp.nets.generation import Sampling
 from vlm_ddp.parallel import Ranks
 from vlm_ddp.scoring import Line, Scores
-from vlm_ddp.tasklib import token_rows
-from vlm_ddp.tasklib.video_tokenizer import Layout, VideoTokenizer, gif
 from vlm_ddp.util import storage
 from vlm_ddp.util.checkpoint_info import Info
 from vlm_ddp.util.console import log

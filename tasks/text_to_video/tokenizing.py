@@ -1,18 +1,19 @@
 """Read captioned clips, learn a tokenizer from them, and write them as rows of tokens."""
 
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from tasks.text_to_video.video_tokenizer import Layout, VideoTokenizer, patches
 from vlm_ddp.dataset import sources, splits
 from vlm_ddp.dataset.example import Example
 from vlm_ddp.dataset.index import Examples
 from vlm_ddp.dataset.media.video import Clip
 from vlm_ddp.inputs import check
-from vlm_ddp.tasklib.video_tokenizer import Layout, VideoTokenizer, patches
-from vlm_ddp.util import storage, threads
+from vlm_ddp.util import console, scripts_folder, storage, threads
 from vlm_ddp.util.errors import BadRow, UserError
 
 PATCHES_TO_LEARN_FROM = 100_000
@@ -112,3 +113,15 @@ def tokenize(
         write_rows(part, tokenizer, target)
         tokenizer.save_pretrained(output)
     return targets
+
+
+def command(args: Namespace) -> None:
+    """What `vlm-ddp tokenize` does with its flags."""
+    layout = Layout(*args.layout)
+    files = [Path(file) for file in args.files]
+    written = tokenize(files, Path(args.output), layout, args.codes, args.patch)
+    train = scripts_folder.command("train")
+    console.log.info(
+        f"Wrote {', '.join(map(str, written))}. Next:\n"
+        f"  {train} --task text_to_video --dataset {args.output} --layout {layout}"
+    )

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from tasks.text_to_video import tokenizing, video_tokenizer
+from tasks.text_to_video.video_tokenizer import Layout, VideoTokenizer
 from vlm_ddp.dataset.example import Example
 from vlm_ddp.dataset.index import ENTRY, Examples, Source
 from vlm_ddp.dataset.rows.columns import Reading
 from vlm_ddp.dataset.scan import ImageChecksums
 from vlm_ddp.synthetic import shapes
-from vlm_ddp.tasklib import tokenizing, video_tokenizer
-from vlm_ddp.tasklib.video_tokenizer import Layout, VideoTokenizer
 from vlm_ddp.util import console, scripts_folder, storage
 from vlm_ddp.util.errors import UserError, first_line
 
