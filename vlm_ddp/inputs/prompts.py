@@ -167,4 +167,7 @@ class PromptEncoder(ImageEncoder):
         return [Piece(leading_images), Piece(before), Piece(words, PROMPT, True), Piece(after)]
 
     def tokenize(self, pieces: list[Piece]) -> tuple[np.ndarray, np.ndarray]:
-        return tokenizing.tokenize(self.tokenizer, pieces, self.control)
+        # A template's own text is tokenized to find the control ids, before they are known.
+        has_users_text = any(piece.by_user for piece in pieces)
+        control = self.control if has_users_text else set()
+        return tokenizing.tokenize(self.tokenizer, pieces, control)
