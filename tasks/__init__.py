@@ -1,9 +1,10 @@
-"""What the loop trains for. `Task` is question answering, and each other task is a file here.
+"""What the loop trains for. `Task` is question answering, and each other task lies here.
 
-`--task NAME` imports NAME.py and uses its class `Task`, a subclass that overrides what differs.
+`--task NAME` imports NAME.py or NAME/, and uses its `Task`, a subclass that overrides what differs.
 """
 
 import importlib
+import pkgutil
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,17 @@ import data
 import models
 from models import VLM
 from vlm_ddp import flags
-from vlm_ddp.dataset import Examples, Options, Splits, catalog, documents, ledger, sources, splits
+from vlm_ddp.dataset import (
+    Examples,
+    Options,
+    Splits,
+    catalog,
+    documents,
+    ledger,
+    migration,
+    sources,
+    splits,
+)
 from vlm_ddp.dataset.rows import records
 from vlm_ddp.inputs import MicroBatch, PromptEncoder, check, remembered
 from vlm_ddp.nets import ModelFiles, generation
@@ -135,7 +146,6 @@ class Task:
 
     def load_processor(self, files: ModelFiles, examples: Examples) -> None:
         self.encoder = pretrained.load_encoder(files, pretrained.PromptOptions.of(vars(self.args)))
-        self.encoder.cuts_questions = any(source.reading.format_1 for source in examples.sources)
         self.processor = self.encoder.processor
 
     def usable(self, examples: Examples) -> Examples:
@@ -202,7 +212,8 @@ def find(name: str | None) -> type[Task]:
     """A checkpoint names its task, so only the files that lie in this folder can be named."""
     if not name:
         return Task
-    known = sorted(file.stem for file in Path(__file__).parent.glob("[!_]*.py"))
+    modules = pkgutil.iter_modules([str(Path(__file__).parent)])  # files and folders
+    known = sorted(module.name for module in modules if not module.name.startswith("_"))
     if name not in known:
         raise UserError(f"there is no task {name!r}; tasks/ has {', '.join(known)}")
     lazy.import_all()  # a task needs torch even for its --help
@@ -243,10 +254,12 @@ def load_data(task: Task, run: Run) -> tuple[ModelFiles, Examples, dict[str, Exa
     if not start and args.model and Path(args.model).is_dir():
         # What the model has trained on before is never held out.
         start = model_files.locate(args.model).folder
-        earlier = catalog.ledger_of(start, args.dataset, task.open_dataset)
+        earlier = migration.ledger_of(start, args.dataset, task.open_dataset)
         if earlier:
             run.ledger = earlier.trained_only()
-    options = Options.of(args, start, format_1=run.data_format == 1, ledger=run.ledger)
+    if run.needs_migration:
+        run.migrate(task.open_dataset)
+    options = Options.of(args, start, migrated=run.migrated_flags is not None, ledger=run.ledger)
     train_set, val_sets = catalog.load(args, task.open_dataset, options)
 
     files = run.own_weights or task.base_model()
@@ -274,7 +287,8 @@ def load_for_scoring(task: Task, files: ModelFiles) -> Examples:
     task.info = files.info
     options = Options.of(args)
     if args.dataset:
-        examples, options = catalog.for_scoring(args, files.folder, task.open_dataset)
+        known = migration.ledger_of(files.folder, args.dataset, task.open_dataset)
+        examples, options = catalog.for_scoring(args, files.folder, task.open_dataset, known)
     else:
         listed = sources.read_lines(args.questions_file) if args.questions_file else ()
         questions = list(dict.fromkeys([*args.question, *listed]))

@@ -10,16 +10,9 @@ from PIL import Image
 from transformers import PretrainedConfig, ProcessorMixin
 
 from vlm_ddp.dataset.example import IMAGE, Example
-from vlm_ddp.inputs.prompts import (
-    ANSWER,
-    MARKS,
-    MEDIA,
-    PROMPT,
-    ImageInput,
-    Piece,
-    PromptEncoder,
-    Tokens,
-)
+from vlm_ddp.inputs.prompts import PromptEncoder
+from vlm_ddp.inputs.tokenizing import Piece, with_images
+from vlm_ddp.inputs.tokens import ANSWER, MARKS, MEDIA, PROMPT, ImageInput, Tokens
 from vlm_ddp.util.errors import BadRow, UserError
 
 PROBE = "Who"  # a question, to find where the processor puts one
@@ -104,7 +97,7 @@ class PlainEncoder(PromptEncoder):
                 f"it has {len(example.images)} images, and {model} takes {self.max_images}"
             )
         first, *later = (question for question, _ in example.turns)
-        if not self.cuts_questions and IMAGE in first.strip(IMAGE) + "".join(later):
+        if IMAGE in first.strip(IMAGE) + "".join(later):
             raise BadRow(
                 f"its image stands within the text, and {model} reads images first; move it there"
             )
@@ -125,8 +118,8 @@ class PlainEncoder(PromptEncoder):
         extra = np.count_nonzero(kinds == MEDIA) - len(
             images
         )  # a space that the tokenizer prepends
-        ids, kinds = self.with_images(ids[extra:], kinds[extra:], images)
-        return self.shortened(ids, kinds, images, room)
+        ids, kinds = with_images(ids[extra:], kinds[extra:], images)
+        return self.limit.shortened(ids, kinds, images, room)
 
     def answer_side(self, answer: str) -> np.ndarray:
         start = "" if self.frame[1] else " "
@@ -149,11 +142,11 @@ class PlainEncoder(PromptEncoder):
             prompt = self.question_side(example, images, turn)
             together = len(prompt.ids) + len(labels)
             too_long = together > self.max_length and not self.config.is_encoder_decoder
-            if too_long or (prompt.cut and not self.cuts_questions):
+            if too_long or prompt.cut:
                 break
             ids = np.concatenate([prompt.ids, labels])
             kinds = np.concatenate([prompt.kinds, np.full(len(labels), ANSWER)])
-            sequences.append(Tokens(ids, kinds, images, prompt.cut))
+            sequences.append(Tokens(ids, kinds, images))
         return sequences
 
     def encode_prompt(self, example: Example, images: list[ImageInput], room: int) -> Tokens:
