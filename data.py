@@ -240,7 +240,12 @@ class Collator(Dataset):
     shares_text: bool = True  # questions that start with the same words share those too
 
     def __getitem__(self, step: tuple[int, list[int]]) -> list[MicroBatch]:
-        epoch, indices = step
+        try:
+            return self.micro_batches(*step)
+        except StopIteration as error:  # the loader would take it for the end of the epoch
+            raise RuntimeError("a `next` found nothing while a batch was made") from error
+
+    def micro_batches(self, epoch: int, indices: list[int]) -> list[MicroBatch]:
         images: dict[Media, ImageInput] = {}
         usable: list[Encoded] = []
         stats: Counter[str] = Counter()

@@ -34,7 +34,7 @@ def tiny(tmp_path_factory):
 
     def model(family):
         if not (folder / family).exists():
-            random_models.write(family, folder / family, support.CORPUS, tiny=True)
+            random_models.write(family, folder / family, support.CORPUS)
         return folder / family
 
     return model

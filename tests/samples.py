@@ -75,9 +75,9 @@ def write_tower(name, folder):
     if folder.exists():
         return folder
     torch.manual_seed(0)
-    vit = random_models.vit(tiny=True)
+    vit = random_models.vit()
     tokenizer = random_models.tokenizer(CORPUS, [])
-    text = random_models.llama(tokenizer, tiny=True)
+    text = random_models.llama(tokenizer)
     del text["model_type"]
     if name in ("clip", "siglip"):
         net = hf.AutoModel.from_config(

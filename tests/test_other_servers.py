@@ -153,7 +153,7 @@ def test_llama_cpp_converts_and_serves_an_export_with_the_commands_on_its_card(
     docs, tmp_path, size
 ):
     python, source = setting("VLM_DDP_TEST_PYTHON"), Path(setting("VLM_DDP_TEST_LLAMA_CPP"))
-    base = random_models.write("smolvlm", tmp_path / "base", [*CORPUS, *["\n\n"] * 9], tiny=True)
+    base = random_models.write("smolvlm", tmp_path / "base", [*CORPUS, *["\n\n"] * 9])
     rows = read_rows(sheet := coloured(tmp_path))
     base = as_on_the_hub(base, tmp_path / "published")
     run = memorized(base, rows, tmp_path, *WORDING, "--image-size", size, "--lr", 0.015)

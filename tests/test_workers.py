@@ -181,6 +181,17 @@ def test_a_step_that_cannot_be_sent_to_a_worker_is_an_error(
     assert "can't send a step to a loader worker" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_stray_stop_iteration_is_not_taken_for_the_end_of_an_epoch(
+    tiny, docs, tmp_path, monkeypatch, capsys, count
+):
+    monkeypatch.setattr(data, "augment", lambda *_: next(iter([])))
+    run(argv(tiny("smolvlm"), docs, tmp_path / "run", "--num-workers", count), status=1)
+    assert (
+        "a `next` found nothing" in capsys.readouterr().err.partition("error: ")[2].splitlines()[0]
+    )
+
+
 class Logging:
     def __len__(self):
         return 1

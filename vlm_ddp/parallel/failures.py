@@ -36,6 +36,11 @@ def describe(error: Exception) -> str:
         return f"out of memory. {OUT_OF_MEMORY}\n{reason}"
     if is_from_loader(error):
         return f"a loader worker failed: {workers.cause_in(text)}\n\n{text}"
+    if "Too many open files" in text:
+        return f"Too many open files. Raise `ulimit -n`, or lower --num-workers.\n{reason}"
+    if text.startswith("DataLoader worker"):
+        advice = "The system kills one when memory runs out; then lower --num-workers."
+        return f"a DataLoader worker died. {advice}\n{reason}"
     if code == errno.ENOSPC or "No space left" in text:
         return "the disk is full. Earlier checkpoints are whole: free some space and resume."
     if "gloo/transport" in text or "Gloo connect" in text or isinstance(error, dist.DistError):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import transformers as hf
@@ -50,9 +50,7 @@ def add_noise(net: torch.nn.Module) -> None:
         weight.add_(torch.randn_like(weight), alpha=0.1)
 
 
-def write(
-    family: str, folder: Path, corpus: Iterable[str], tiny: Literal[True] = True, **options: bool
-) -> Path:
+def write(family: str, folder: Path, corpus: Iterable[str], **options: bool) -> Path:
     config, processor = BUILDERS[family](corpus, **options)
     torch.manual_seed(0)
     net = hf.AutoModelForImageTextToText.from_config(config)

@@ -1,7 +1,7 @@
 """The tokenizers, chat templates and layer sizes that the families have in common."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -67,7 +67,7 @@ def tokenizer(
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, **names | named)
 
 
-def llama(text_tokenizer: hf.PreTrainedTokenizerFast, tiny: Literal[True] = True) -> dict[str, Any]:
+def llama(text_tokenizer: hf.PreTrainedTokenizerFast) -> dict[str, Any]:
     return {
         "model_type": "llama",
         "vocab_size": len(text_tokenizer),
@@ -84,7 +84,7 @@ def llama(text_tokenizer: hf.PreTrainedTokenizerFast, tiny: Literal[True] = True
     }
 
 
-def vit(tiny: Literal[True] = True) -> dict[str, Any]:
+def vit() -> dict[str, Any]:
     return {
         "hidden_size": 16,
         "intermediate_size": 32,
