@@ -80,7 +80,9 @@ def try_type(model: Path, dataset: Path, work: Path) -> Outcome:
 
     level = re.findall(r"Sharing: (\w+),", printed)[0]
     faults = re.findall(r"Sharing: \w+ is not exact for this model: (.*)\.", printed)
-    faults = [re.sub(r"it raises (\w+).*", r"a higher level raises \1", fault) for fault in faults]
+    faults = [re.sub(r"^it raises (\w+).*", r"a higher level raises \1", fault) for fault in faults]
+    for why_whole in re.findall(r"The model runs whole, since (.*)\.", printed):
+        faults.append(re.sub(r"(it raises \w+).*", r"\1", why_whole))
     known = families.of(hf.AutoConfig.from_pretrained(model)).why_no_higher
     return Outcome(level, "; ".join(dict.fromkeys(filter(None, [known, *faults]))))
 
