@@ -57,11 +57,10 @@ class Check:
         model = self.model
         verdict = Verdict(self.key(), tried=self.speed_ups())
         ways = allowed_ways(model, self.wanted)
+        library = Library(model, examples.encoder, examples.short(), self.any_rank)
         with self.checking():
             with changes.made(sample.remembering_tower(model)):
-                finding = Library(
-                    model, examples.encoder, examples.short(), self.any_rank
-                ).compare()
+                finding = library.compare()
                 plain = Way("whole" if finding.why_whole else "none", True, is_reference=True)
                 leaks = partial(sample.leaks, model, examples.encoder)
                 comparison = Comparison(model, plain, examples.batches, loss, leaks, self.any_rank)
@@ -115,7 +114,10 @@ class Check:
                     f"--sharing {level} is not exact for this model: {fault}. Leave the flag out"
                 )
             verdict.report.append(f"Sharing: {level} is not exact for this model: {fault}.")
-        raise UserError(f"the same examples give two results in this model: {fault}")
+        raise UserError(
+            f"the same examples give two results in this model: {fault}. An edit may draw random "
+            "numbers from torch, or while `self.training` is true"
+        )
 
     @contextmanager
     def checking(self) -> Iterator[None]:

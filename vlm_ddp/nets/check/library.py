@@ -1,7 +1,7 @@
 """Do our steps give the logits of the library's own `forward`? If not, is an edit the reason?"""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ class Library:
     encoder: PromptEncoder
     chunk: list[Encoded]
     any_rank: Callable[[bool], bool]
+    unnamed: list[str] = field(default_factory=list)  # an edit that shows only in the logits
 
     def compare(self) -> Finding:
         model = self.model
@@ -61,7 +62,6 @@ class Library:
     def stock_logits(self) -> tuple[Tensor, str]:
         """With no edit, and why they have to come from the whole `forward`, if they do."""
         family = self.model.family
-        self.unnamed: list[str] = []
         whole = self.whole_logits()
         if family.highest_level == "whole":
             return whole, family.why_no_higher
