@@ -74,8 +74,8 @@ def test_a_long_run_fits_on_a_screen_and_its_log_has_the_rest(tiny, docs, tmp_pa
         tiny("smolvlm"), docs, tmp_path / "run", "--use-lora", "--epochs", 8, "--eval-steps", 1
     )
     output = script("train_ddp.py", *words, "--report-to", "wandb").communicate()[0]
-    ours = r" *\d+%\||Run |Parameters |Sharing: |The first image |Data: |wandb has no key"
-    ours += r"|step \d+, |ANLS on |Finished|  python evaluate"
+    ours = r" *\d+%\||Run |Parameters |Speed-ups: |Sharing: |The first image |Data: "
+    ours += r"|wandb has no key|step \d+, |ANLS on |Finished|  python evaluate"
     lines = [line for line in output.splitlines() if line.strip()]
     assert all(re.match(ours, line) for line in lines), output
     assert len([line for line in lines if "%|" not in line]) <= 22, output
