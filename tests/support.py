@@ -178,19 +178,18 @@ def finish(processes, timeout=120):
     """The exit statuses, with None for a process that hung. A busy machine may take any time, so
     hanging means `timeout` seconds without work, or that many seconds of work without an end."""
     worked, last_progress = 0, time.monotonic()
-    while any(process.is_alive() for process in processes):
-        connection.wait(
-            [process.sentinel for process in processes if process.is_alive()], timeout=1
-        )
-        seconds = [cpu_seconds(process.pid) for process in processes]
-        if abs(sum(seconds) - worked) > 1:  # threads that only wait use a little too
-            worked, last_progress = sum(seconds), time.monotonic()
-        if time.monotonic() - last_progress > timeout or max(seconds) > timeout:
-            break
-    statuses = [process.exitcode for process in processes]
-    for process in processes:
-        process.kill()
-    return statuses
+    try:
+        while alive := [process for process in processes if process.is_alive()]:
+            connection.wait([process.sentinel for process in alive], timeout=1)
+            seconds = [cpu_seconds(process.pid) for process in processes]
+            if abs(sum(seconds) - worked) > 5:  # threads that only wait use a little too
+                worked, last_progress = sum(seconds), time.monotonic()
+            if time.monotonic() - last_progress > timeout or max(seconds) > timeout:
+                break
+        return [process.exitcode for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
 
 
 def cpu_seconds(pid):

@@ -172,10 +172,10 @@ def generate_packed(
 
 def encoded_prompts(model: Backbone, arguments: dict[str, Any], synced: bool) -> dict[str, Any]:
     """An encoder-decoder's `generate` starts from its encoder's output, which the loss may have."""
-    embeddings, mask = arguments["inputs_embeds"], arguments["attention_mask"]
-    earlier_embeddings, encoded = (model.memory or {}).get("encoder", (None, None))
-    is_known = earlier_embeddings is not None and earlier_embeddings.equal(embeddings)
-    if synced or not is_known:  # all ranks must run a sharded encoder, so none may skip it
+    mask = arguments["attention_mask"]
+    embeddings, encoded = (model.memory or {}).get("encoder", (None, None))
+    # All ranks must run a sharded encoder, so none may skip it.
+    if synced or embeddings is None or not embeddings.equal(arguments["inputs_embeds"]):
         any_token = torch.zeros_like(mask[:, :1])
         output = model.language_model(**arguments, decoder_input_ids=any_token, use_cache=False)
         encoded = output.encoder_last_hidden_state
@@ -202,7 +202,9 @@ def generate_padded(
 ) -> None:
     """The model's own `generate`. We choose each token, and say when each answer has ended."""
     longest = max(writing.room)
-    if "inputs_embeds" in arguments and model.net.config.is_encoder_decoder:
+    has_encoder = model.net.config.is_encoder_decoder and model.level != "whole"
+    # A dummy has no image, and so no embeddings. It must run the same sharded layers all the same.
+    if has_encoder and ("inputs_embeds" in arguments or synced):
         arguments = encoded_prompts(model, arguments, synced)
     settings = model_files.greedy_decoding(model.net, longest).to_diff_dict()
     start = settings.pop("forced_bos_token_id", None)  # Florence-2's answers open with it
