@@ -9,7 +9,7 @@ import random
 import sys
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -249,6 +249,7 @@ class Collator(Dataset):
         images: dict[Media, ImageInput] = {}
         usable: list[Encoded] = []
         stats: Counter[str] = Counter()
+        faults: dict[str, str] = {}
         error = ""
         for index in indices:
             try:
@@ -260,22 +261,25 @@ class Collator(Dataset):
                 encoded = self.encode(index, example, [images[media] for media in example.images])
             except BadRow as fault:
                 stats["skipped"] += 1
+                faults[self.examples.where(index)] = str(fault)
                 if not self.args.skip_bad_rows and not self.examples.source(index).lenient:
                     error = error or f"{self.examples.where(index)}: {fault}"
                 continue
-            stats["shortened"] += encoded.shortened
             if self.training and not encoded.fits_at_all:
+                stats["shortened"] += encoded.shortened
                 continue
             usable.append(encoded)
 
         # A rank with no examples gets a dummy micro-batch with zero loss, or DDP would wait for it.
         chunks = micro_batch.chunked(usable, self.fits) or [[]]
         batches = [self.collate(chunk) for chunk in chunks]
-        for batch in batches:
+        for batch, chunk in zip(batches, chunks, strict=True):
             batch.epoch = epoch
+            batch.stats["shortened"] += sum(encoded.shortened for encoded in chunk)
             streams = self.examples.index["stream"][batch.indices].tolist()
             batch.stats.update(f"source {stream}" for stream in streams)
         batches[0].stats.update(stats)
+        batches[0].faults = faults
         batches[0].error = error
         return batches
 
@@ -343,17 +347,21 @@ class Collator(Dataset):
         return min(self.batch_size, images * len(self.examples) // len(self.examples.firsts()))
 
 
-def each_batch(collator: Collator, ranks: Ranks, bar: str | None = None) -> Iterator[MicroBatch]:
+def each_batch(
+    collator: Collator, ranks: Ranks, bar: str | None = None, done: Sequence[int] = ()
+) -> Iterator[MicroBatch]:
     """This rank's micro-batches, in one pass over a set. Each example goes to exactly one rank.
 
     All ranks end early together if one is asked to stop. `bar` is the title of a progress bar.
+    The examples in `done` are left out.
     """
     size = collator.examples_per_batch()
-    sampler = GroupedSampler(
-        collator.examples, size * ranks.data_ranks, size, ranks.data_ranks, ranks.data_rank
-    )
+    left = np.setdiff1d(np.arange(len(collator.examples)), done)
+    rest = collator.examples.select(left)
+    sampler = GroupedSampler(rest, size * ranks.data_ranks, size, ranks.data_ranks, ranks.data_rank)
+    steps = [(epoch, left[indices].tolist()) for epoch, indices in sampler]
     options = loader_options(collator.args.num_workers, ranks)
-    loader = DataLoader(collator, sampler=sampler, batch_size=None, **options)
+    loader = DataLoader(collator, sampler=steps, batch_size=None, **options)
     for batches in console.progress(loader, desc=bar, unit="batch", disable=bar is None):
         if ranks.sharded:
             batches = collator.with_dummies(batches, ranks.max(len(batches)))

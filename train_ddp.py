@@ -83,7 +83,7 @@ def prepare(args: Namespace) -> Job:
     run = Run.find(args)  # with the checkpoint to resume, if there is one
     task = tasks.find(args.task)(args)
     weights, train_set, val_sets = tasks.load_data(task, run)
-    weights = run.adopt(weights, train_set, task.info, task.processor)
+    weights = run.adopt(weights, train_set, task.info, task.processor, task.fixed)
 
     # Steps are counted from where the run stands, since a resume may change the global batch.
     steps_per_epoch = math.ceil(train_set.epoch_size / run.global_batch)
@@ -99,12 +99,15 @@ def prepare(args: Namespace) -> Job:
 def train(local_rank: int, world_size: int, job: Job) -> int:
     """The life of one rank. Every rank runs every line. Returns the exit status."""
     args, task, run = job.args, job.task, job.run
-    ranks = Ranks(local_rank, world_size, args.precision, args.parallel, args.tensor_parallel)
+    precision = job.weights.precision(args.precision)
+    ranks = Ranks(local_rank, world_size, precision, args.parallel, args.tensor_parallel)
     # NCCL moves gradients between GPUs. Counts and flags go through gloo, as CPU tensors, so that
     # reading them never waits for the GPU.
     backend = "cpu:gloo,cuda:nccl" if ranks.device.type == "cuda" else "gloo"
     timeout = timedelta(minutes=args.timeout_minutes)
     dist.init_process_group(backend, rank=ranks.rank, world_size=world_size, timeout=timeout)
+    if world_size > 1:  # NCCL starts at its first use. If it can't, we want to know now
+        dist.all_reduce(torch.zeros(1, device=ranks.device))
     if run.step >= run.total_steps and not run.validation_due:
         return closing.finished_already(run, ranks, task, job.train_set, job.val_sets)
     if args.deterministic:
@@ -170,7 +173,7 @@ def train(local_rank: int, world_size: int, job: Job) -> int:
             run.save(model, optimizer, scaler, extra_state)
 
     stop = False
-    with logger, non_finite.naming_rows(model, task, collator, ranks):
+    with logger, non_finite.naming_the_cause(model, task, collator, ranks):
         if run.validation_due:  # at step 0, or if a stop came during validation
             validate(job, model, ranks, logger)
             save()

@@ -1,5 +1,6 @@
 """Two real processes on gloo, and the table that a lesson prints."""
 
+import os
 import tempfile
 from collections.abc import Callable
 
@@ -19,7 +20,8 @@ def as_rank(rank: int, lesson: Callable[[int], None], rendezvous: str) -> None:
     dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=2)
     lesson(rank)
     dist.barrier()
-    dist.destroy_process_group()
+    # A thread of gloo may still hold a hook of ours, and would abort Python while it shuts down.
+    os._exit(0)
 
 
 def show(rows: dict[str, tuple[float, float]], moral: str) -> None:

@@ -22,6 +22,7 @@ from vlm_ddp.dataset import (
     Examples,
     Options,
     Splits,
+    asking,
     catalog,
     documents,
     ledger,
@@ -49,8 +50,9 @@ from vlm_ddp.scoring import (
     sheet,
     totals,
 )
-from vlm_ddp.util import lazy
+from vlm_ddp.util import checkpoint_format, lazy
 from vlm_ddp.util.checkpoint_info import Info, Verdict
+from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import UserError
 
 
@@ -61,7 +63,10 @@ class Task:
     higher_is_better = True
     line_scores: tuple[str, ...] = ("anls", "exact_match")  # each prediction has these, from 0 to 1
     remembered: tuple[str, ...] = ()  # its own flags that a checkpoint keeps and a resume must too
+    fixed: tuple[str, ...] = ()  # those that only a resume must keep
     try_out: tuple[str, ...] = ("--image", "PAGE.png", "--question", "What is the total?")
+    # For the message that ends a run without any update.
+    why_no_gradient = "the gradient is zero: the loss doesn't depend on any weight that trains"
 
     has_prompts = True  # False if the examples are token ids already
     shares_text = True  # False gives each example its own copy of all text after its images
@@ -152,6 +157,10 @@ class Task:
         """Those that this model can take."""
         return check.within_image_limit(examples, self.encoder)
 
+    def bad_rows(self, examples: Examples, trains: bool) -> dict[int, str]:
+        """What this task can't take in a set of a run: the cause, by the example's index."""
+        return {}
+
     def load_model(self, files: ModelFiles, ranks: Ranks, training: bool) -> VLM:
         args, dtype, device = self.args, ranks.dtype, ranks.device
         if not training:
@@ -169,7 +178,7 @@ class Task:
         args, lines = self.args, scores.predictions
         if args.image:
             by_question = bool(args.question or args.questions_file)
-            return sheet.write(folder, scores.examples, lines, args.min_confidence, by_question)
+            return sheet.write(folder, scores, args.min_confidence, by_question)
         if not any(line["answers"] for line in lines):
             results.write_submission(folder / "submission.json", lines)
             return ["submission.json"]
@@ -208,14 +217,26 @@ class Task:
         )
 
 
+def names() -> list[str]:
+    modules = pkgutil.iter_modules([str(Path(__file__).parent)])  # files and folders
+    return sorted(module.name for module in modules if not module.name.startswith("_"))
+
+
+def for_checkpoint(files: ModelFiles) -> type[Task]:
+    """A model from someone's own task can still answer questions, if it answers in text."""
+    name = files.info.task
+    if name and name not in names() and files.answers_in_text:
+        log.info(f"These scripts lack the model's task, {name}, so it gets the usual scores.")
+        return Task
+    return find(name)
+
+
 def find(name: str | None) -> type[Task]:
     """A checkpoint names its task, so only the files that lie in this folder can be named."""
     if not name:
         return Task
-    modules = pkgutil.iter_modules([str(Path(__file__).parent)])  # files and folders
-    known = sorted(module.name for module in modules if not module.name.startswith("_"))
-    if name not in known:
-        raise UserError(f"there is no task {name!r}; tasks/ has {', '.join(known)}")
+    if name not in names():
+        raise UserError(f"there is no task {name!r}; tasks/ has {', '.join(names())}")
     lazy.import_all()  # a task needs torch even for its --help
     return importlib.import_module(f"tasks.{name}").Task
 
@@ -252,33 +273,56 @@ def load_data(task: Task, run: Run) -> tuple[ModelFiles, Examples, dict[str, Exa
     args = task.args
     start = run.checkpoint
     if not start and args.model and Path(args.model).is_dir():
-        # What the model has trained on before is never held out.
         start = model_files.locate(args.model).folder
-        earlier = migration.ledger_of(start, args.dataset, task.open_dataset)
-        if earlier:
-            run.ledger = earlier.trained_only()
-    if run.needs_migration:
-        run.migrate(task.open_dataset)
-    options = Options.of(args, start, migrated=run.migrated_flags is not None, ledger=run.ledger)
-    train_set, val_sets = catalog.load(args, task.open_dataset, options)
-
+    train_set, val_sets, options = read_sets(task, run, start)
     files = run.own_weights or task.base_model()
+    if not start and files.info.format:  # one of our checkpoints, which has come from the Hub
+        start = files.folder
+        train_set, val_sets, options = read_sets(task, run, start)
+    inherited = checkpoint_format.read_info(start) if start else Info()
+
     task.load_processor(files, train_set)
     train_set = task.usable(train_set)
     for name, examples in val_sets.items():
         val_sets[name] = splits.subset(task.usable(examples), args.max_val_item_count)
     if task.has_prompts:
         sets = [train_set, *val_sets.values()]
-        check.check(sets, task.encoder, args.skip_bad_rows, labelled=task.needs_answers)
+        task.info = asking.of_run(train_set, inherited)
+        asking.apply(task.info, sets)
+        check.check(
+            sets,
+            task.encoder,
+            args.skip_bad_rows,
+            task.needs_answers,
+            lambda examples: task.bad_rows(examples, trains=examples is train_set),
+        )
     check.check_sets(args.dataset, train_set, val_sets)
     if task.has_prompts:
-        task.info = remembered.of_training(train_set, task.encoder, args.max_new_tokens)
+        limit = max(remembered.answer_limit(train_set, task.encoder), inherited.max_new_tokens or 0)
+        task.info = remembered.with_prompts(task.info, task.encoder, args.max_new_tokens or limit)
     task.info.task_flags = {name: getattr(args, name) for name in task.remembered}
 
     run.ledger.record(train_set, ledger.TRAIN)
     for name, examples in val_sets.items():
         check.mark_trained(f"the validation set {name}", examples, run.ledger, options.unit)
     return files, train_set, val_sets
+
+
+def read_sets(
+    task: Task, run: Run, start: Path | None
+) -> tuple[Examples, dict[str, Examples], Options]:
+    """What the checkpoint `start` has trained on is never held out, and the other way round."""
+    args = task.args
+    if not run.checkpoint:
+        earlier = migration.ledger_of(start, args.dataset, task.open_dataset) if start else None
+        run.ledger = earlier or ledger.Ledger()
+        if args.train_on_held_out:
+            run.ledger = run.ledger.trained_only()
+    if run.needs_migration:
+        run.migrate(task.open_dataset)
+    options = Options.of(args, start, migrated=run.migrated_flags is not None, ledger=run.ledger)
+    train_set, val_sets = catalog.load(args, task.open_dataset, options)
+    return train_set, val_sets, options
 
 
 def load_for_scoring(task: Task, files: ModelFiles) -> Examples:
@@ -297,6 +341,7 @@ def load_for_scoring(task: Task, files: ModelFiles) -> Examples:
     task.load_processor(files, examples)
     examples = splits.subset(task.usable(examples), args.limit)
     if task.has_prompts:
+        asking.apply(task.info, [examples])
         check.check([examples], task.encoder, args.skip_bad_rows, labelled=False)
     if not len(examples):
         split = f" in its {args.split} split" if args.split else ""

@@ -44,7 +44,7 @@ class Collator(data.Collator):
 
     def encode(self, index: int, example: Example, images: list[ImageInput]) -> Encoded:
         if example.rejected is None and self.training:
-            raise BadRow("it has no rejected answer")
+            raise BadRow(preferences.NO_PAIR)
         encoded = super().encode(index, example, images)
         if example.rejected is None or example.rejected == example.turns[-1][1]:  # no preference
             return replace(encoded, sequences=[], fits_at_all=False)
@@ -107,6 +107,13 @@ class Task(tasks.Task):
     def open_dataset(self, dataset: str, options: Options) -> Splits:
         return super().open_dataset(dataset, preferences.with_parser(options))
 
+    def bad_rows(self, examples: Examples, trains: bool) -> dict[int, str]:
+        if trains and self.args.augment:
+            raise UserError("DPO's reference sees each image once, so it takes no --augment")
+        if trains and len(examples) and not preferences.has_pairs(examples):
+            raise UserError(f"--task dpo needs chosen and rejected answers in {self.args.dataset}")
+        return preferences.bad_pairs(examples, self.encoder, trains)
+
     def collator(self, examples: Examples, model: VLM, *args: Any, **options: Any) -> data.Collator:
         collator = super().collator(examples, model, *args, **options)
         for scored, log_ratios in self.references:
@@ -120,11 +127,7 @@ class Task(tasks.Task):
         self, model: VLM, run: Run, sets: list[Examples], ranks: Ranks
     ) -> dict[str, Tensor]:
         """The reference's scores. A resume reads them back, as its model is no longer that one."""
-        if self.args.augment:
-            raise UserError("DPO's reference sees each image once, so it takes no --augment")
         with_pairs = list(filter(preferences.has_pairs, sets))
-        if sets[0] not in with_pairs:
-            raise UserError(f"--task dpo needs chosen and rejected answers in {self.args.dataset}")
         names = reference.score_names(with_pairs, run)
         state: dict[str, Tensor] = {}
         for name, examples in zip(names, with_pairs, strict=True):

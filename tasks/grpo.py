@@ -56,7 +56,12 @@ def with_advantages(group: candidates.Group) -> candidates.Group:
 
 
 class Task(tasks.Task):
-    remembered = ("beta",)  # not `reward`: a checkpoint must never name code to run
+    remembered = ("beta",)
+    fixed = ("reward",)  # but not remembered: a checkpoint must never name code to run
+    why_no_gradient = (
+        "all candidates of each question got the same reward. Start from a model that is sometimes "
+        "right, raise --temperature or --candidates, or use a --reward with partial credit"
+    )
     full_lr = 1e-6
     lora_lr = 1e-5
     reward: rewards.Reward | None = None  # only a training run has one
@@ -103,6 +108,7 @@ class Task(tasks.Task):
         plain = replace(data.Collator(**vars(asking)), generate=0)
         answered = sampler.micro_batches(learners, plain)
         candidates.carry_over(batches, answered, groups)
+        answered[0].faults |= self.reward.faults
 
         if args.beta:
             with reference.using(model, self.reference), torch.no_grad(), ranks.autocast():

@@ -33,6 +33,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+import evaluate
 import tasks
 import train_ddp
 from vlm_ddp import flags
@@ -217,6 +218,27 @@ def train(model, dataset, output, *more, ranks=1, status=0):
     return Path(output)
 
 
+def score(model, output, *more):
+    """The lines of `evaluate.py`'s predictions."""
+    words = ["--model", model, "--output", output, "--precision", "fp32", "--nproc", 1, *more]
+    run(list(map(str, words)), main=evaluate.main)
+    return read_rows(output / "predictions.jsonl")
+
+
+def load_data(model, dataset, *more):
+    """(the task, the model's files, the training set), as a new run has them."""
+    words = argv(model, dataset, "unused", *more)
+    args = flags.parse_train(words, task=tasks.find(flags.task_named(words)))
+    task = tasks.find(args.task)(args)
+    files, examples, _ = tasks.load_data(task, Run(args))
+    return task, files, examples
+
+
+def trained_examples(model, dataset, *more):
+    _, _, examples = load_data(model, dataset, *more)
+    return list(map(examples.example, range(len(examples))))
+
+
 def script(name, *words, **options):
     """As a user runs it."""
     command = [
@@ -284,10 +306,9 @@ class Parts:
     """The model and the collator as a run builds them, for looking at single batches."""
 
     def __init__(self, model, dataset, *more, dtype=torch.float32, generate=False, speed_up=True):
-        words = argv(model, dataset, "unused", "--no-validation", *NO_DROPOUT, *more)
-        self.args = args = flags.parse_train(words, task=tasks.find(flags.task_named(words)))
-        self.task = tasks.find(args.task)(args)
-        files, self.examples, _ = tasks.load_data(self.task, Run(args))
+        loaded = load_data(model, dataset, "--no-validation", *NO_DROPOUT, *more)
+        self.task, files, self.examples = loaded
+        self.args = args = self.task.args
         self.encoder = getattr(self.task, "encoder", None)
         self.ranks = SimpleNamespace(dtype=dtype, device=CPU, sharded=False)
         torch.manual_seed(0)

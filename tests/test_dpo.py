@@ -281,7 +281,7 @@ def test_only_the_last_answer_of_a_conversation_is_compared(tmp_path):
 )
 def test_a_doubtful_row_is_refused(tmp_path, row, fault):
     examples = read(write_rows(tmp_path / "rows.jsonl", [row | {"images": ["a.png"]}]))
-    (found,) = examples.sources[0].faults
+    (found,) = examples.sources[0].bad_rows()
     assert fault in found and "row 1" in found
 
 

@@ -11,7 +11,7 @@ import sys
 import openpyxl
 import pytest
 from PIL import Image
-from support import NO_DROPOUT, ROOT, metrics, noise, read_rows, run, train, write_rows
+from support import NO_DROPOUT, ROOT, metrics, noise, read_rows, run, score, train, write_rows
 
 import evaluate
 import train_ddp
@@ -53,12 +53,6 @@ def trained(request, tiny, data):
     more += ("--batch-size", 6, "--questions-per-image", 1, "--lr", 0.01, "--max-steps", 200)
     more += ("--image-size", 32, "--epochs", 9)
     return train(tiny("smolvlm"), data, data.parent / request.param, *NO_DROPOUT, *more)
-
-
-def score(model, output, *more):
-    words = ["--model", model, "--output", output, "--precision", "fp32", "--nproc", 1, *more]
-    run(list(map(str, words)), main=evaluate.main)
-    return read_rows(output / "predictions.jsonl")
 
 
 def test_records_are_learnt_and_come_back_with_their_types(trained, data):
@@ -163,7 +157,9 @@ def test_paths_pdfs_images_and_folders_give_the_same_records_in_any_batch(traine
         assert [one.values for one in reader.extract(iter(inputs))] == [*RECORDS.values()] * 2
     pages = reader.extract(tmp_path / "both.pdf", by_page=True)
     assert [(one.page, one.values) for one in pages] == [*enumerate(RECORDS.values(), 1)]
-    assert reader.extract(tmp_path / "both.pdf").values.keys() == RECORDS["red"].keys()
+    assert (
+        reader.extract(tmp_path / "both.pdf", by_page=False).values.keys() == RECORDS["red"].keys()
+    )
     assert len(reader.extract([[red, blue]])) == 1 and reader.extract([]) == []
     found = [(one.source, one.values) for one in reader.extract(data / "scans")]
     assert found == [(str(data / f"scans/{c}.png"), RECORDS[c]) for c in ("blue", "red")]

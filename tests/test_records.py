@@ -115,7 +115,7 @@ def test_a_record_is_about_all_pages_unless_it_names_some(tmp_path, page, pages)
 def test_a_book_is_refused_before_any_page_is_drawn(tmp_path):
     noise(0).save(tmp_path / "a.pdf", save_all=True, append_images=[noise(1)] * 64)
     path = write_rows(tmp_path / "rows.jsonl", [{"image": "a.pdf", "answer": {"total": 1}}])
-    (fault,) = sources.from_files([path], Options()).sources[0].faults
+    (fault,) = sources.from_files([path], Options()).sources[0].bad_rows()
     assert "65 pages, over the limit of 64" in fault
 
 
@@ -132,7 +132,7 @@ def test_a_book_is_refused_before_any_page_is_drawn(tmp_path):
 def test_a_bad_record_is_named_once_and_the_others_stay(tmp_path, row, cause):
     rows = [{"image": "a.png", "answer": {"total": 1}}, {"image": "b.png", **row}]
     examples = sources.from_files([write_rows(tmp_path / "rows.jsonl", rows)], Options())
-    (fault,) = examples.sources[0].faults
+    (fault,) = examples.sources[0].bad_rows()
     assert "row 2" in fault and cause in fault and len(examples) == 1
 
 

@@ -354,14 +354,14 @@ def test_a_run_records_settings_versions_and_scripts_but_no_token_pickle_or_froz
 
 def test_a_later_format_is_refused(tiny, docs, finished, tmp_path, capsys):
     folder = shutil.copytree(finished, tmp_path / "run")
-    storage.write_text(folder / "epoch_2" / "vlm_ddp.json", json.dumps({"format": 3}))
+    storage.write_text(folder / "epoch_2" / "vlm_ddp.json", json.dumps({"format": 4}))
     train(tiny("smolvlm"), docs, folder, "--use-lora", status=2)
-    assert "has format 3" in capsys.readouterr().err
+    assert "has format 4" in capsys.readouterr().err
 
 
 def enter_stored_run(fixture, tmp_path, monkeypatch):
     """These files stand for what users have stored. They are never made again."""
-    for name in ("format_1", fixture):  # format 2 has the same base model and data
+    for name in ("format_1", fixture):  # the later ones have the same base model and data
         shutil.copytree(
             Path(__file__).parent / name,
             tmp_path / "copy",
@@ -380,7 +380,7 @@ def assert_scores_as_stored(model, stored_run):
 
 
 @pytest.mark.parametrize("mode", ["full", "lora"])
-@pytest.mark.parametrize("fixture", ["format_1", "format_2"])
+@pytest.mark.parametrize("fixture", ["format_1", "format_2", "format_3"])
 def test_a_stored_checkpoint_opens_and_resumes(tmp_path, monkeypatch, fixture, mode):
     enter_stored_run(fixture, tmp_path, monkeypatch)
     assert_scores_as_stored(mode, mode)
@@ -392,7 +392,7 @@ def test_a_stored_checkpoint_opens_and_resumes(tmp_path, monkeypatch, fixture, m
 
 
 @pytest.mark.parametrize("mode", ["full", "lora"])
-@pytest.mark.parametrize("fixture", ["format_1", "format_2"])
+@pytest.mark.parametrize("fixture", ["format_1", "format_2", "format_3"])
 def test_a_stored_checkpoint_exports_with_its_loss(tmp_path, monkeypatch, fixture, mode):
     enter_stored_run(fixture, tmp_path, monkeypatch)
     run([mode, "--output", "merged"], main=export.main)

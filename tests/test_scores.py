@@ -11,10 +11,11 @@ from vlm_ddp.dataset import Example
 from vlm_ddp.scoring import boxes, confidence, judging, report, totals
 
 
-def judged(prediction, answer, document=0, field="", question="Q"):
+def judged(prediction, answer, document=0, field="", question="Q", schema=None, cut_off=False):
     texts = [one if isinstance(one, str) else json.dumps(one) for one in (prediction, answer)]
-    line = {"prediction": texts[0], "document": document}
-    judging.judge(line, Example((), ((question, texts[1]),), (texts[1],), field=field))
+    line = {"prediction": texts[0], "document": document, "cut_off": cut_off}
+    example = Example((), ((question, texts[1]),), (texts[1],), field=field, schema=schema)
+    judging.judge(line, example)
     return line
 
 
@@ -83,7 +84,58 @@ def test_boxes_match_by_label_at_an_iou_of_a_half(spelling):
     line = judged(text(("cat", half), ("cat", half), ("dog", less), ("cat", less)), expected)
     assert line["boxes"] == {"right": 1, "predicted": 4, "expected": 2}
     assert next(iter(totals.metrics([line]).items())) == ("box_f1", 1 / 3)
-    assert [box.label for box in boxes.find(expected)] == ["cat", "dog"]
+    assert [box.label.split()[0] for box in boxes.find(expected)] == ["cat", "dog"]
+
+
+def locations(*numbers):
+    return "".join(f"<loc_{number}>" for number in numbers)
+
+
+TITLE = f"<title>{locations(10, 20, 90, 40)}%s</title>"
+QUAD = (10, 20, 90, 20, 90, 40, 10, 40)
+
+
+@pytest.mark.parametrize(
+    ("prediction", "answer", "question", "right"),
+    [
+        ({"table": [[9.5, 2], [4, 1]]}, {"table": [[2, 9.5], [1, 4]]}, "Q", False),
+        ({"table": [[1, 4], [2, 9.5]]}, {"table": [[2, 9.5], [1, 4]]}, "Q", True),
+        ({"mailbox": [1, 2, 30, 41]}, {"mailbox": [1, 2, 30, 40]}, "Q", False),
+        (TITLE % "Other words", TITLE % "Invoice", "Q", False),
+        (TITLE % "invoice", TITLE % "Invoice", "Q", True),
+        ("[10, 20, 33, 45]", "[10, 20, 30, 40]", "What are the prices?", False),
+        ("[10, 20, 31, 41]", "[10, 20, 30, 40]", "Give the bounding box of the stamp.", True),
+        ("It is at [1, 2, 30, 40] and red", "It is at [1, 2, 30, 40] and blue", "Where?", False),
+        ("TOTAL" + locations(*(n + 1 for n in QUAD)), "TOTAL" + locations(*QUAD), "Q", True),
+        ("TOTAL" + locations(*(n + 40 for n in QUAD)), "TOTAL" + locations(*QUAD), "Q", False),
+        (
+            "car" + locations(0, 0, 9, 9, 20, 20, 29, 29),
+            "car" + locations(0, 0, 29, 29),
+            "Q",
+            False,
+        ),
+        ("Mu\u0308ller", "M\u00fcller", "Q", True),
+    ],
+)
+def test_a_score_calls_no_wrong_answer_right_and_no_right_one_wrong(
+    prediction, answer, question, right
+):
+    line = judged(prediction, answer, question=question)
+    assert line["correct"] == right
+    if line["suited_metric"] != "anls" and "blue" not in answer:
+        assert (totals.metrics([line])[line["suited_metric"]] == 1) == right
+
+
+@pytest.mark.parametrize("text", ["asdf", "[1, ", "NaN"])
+@pytest.mark.parametrize(("field", "answer"), [("n", ""), ("", '{"n": null}')])
+def test_what_does_not_parse_is_wrong_also_where_the_label_is_empty(text, field, answer):
+    example = Example((), (("Q", answer),), (answer,), field=field, schema={"type": ["integer"]})
+    assert judging.field_f1(text, example) == 0
+    assert judging.field_f1(answer, example) == 1
+
+
+def test_a_value_that_was_cut_off_is_not_rightly_absent():
+    assert not judged("", "", field="n", schema={"type": ["array"]}, cut_off=True)["correct"]
 
 
 def test_long_text_gets_a_character_error_rate_but_a_caption_does_not():

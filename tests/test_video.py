@@ -235,7 +235,7 @@ def test_smolvlm_at_fewer_pixels_is_still_the_plain_model_and_its_checkpoint_kee
 def test_a_row_with_an_image_and_a_video_must_say_which_it_means(clips):
     row = {"image": "0.png", "video": "a.mp4", "question": "Why?", "answer": "x"}
     path = str(write_rows(clips.with_name("both.jsonl"), [row]))
-    assert "--columns" in data.open_dataset(path, Options()).for_scoring().sources[0].faults[0]
+    assert "--columns" in data.open_dataset(path, Options()).for_scoring().sources[0].bad_rows()[0]
     for role, kind in {"image": Picture, "video": Clip}.items():
         assert isinstance(
             data.open_dataset(path, Options({role: role})).for_scoring().example(0).images[0], kind

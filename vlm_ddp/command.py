@@ -45,6 +45,12 @@ def main() -> None:
 
 def run(name: str, arguments: list[str]) -> None:
     """Run a script by its path: as modules, `data` and `evaluate` clash with other packages."""
+    edited = scripts_folder.edited_in(Path.cwd())
+    if edited:
+        raise UserError(
+            f"this folder has scripts of its own, with another {edited[0]}, and `vlm-ddp {name}` "
+            f"would run the installed ones. Run `{scripts_folder.BY_HAND[name]}` instead"
+        )
     script = COMMANDS[name]
     os.environ[scripts_folder.LAUNCHED] = "1"
     sys.argv = [str(script), *arguments]

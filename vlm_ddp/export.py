@@ -52,6 +52,7 @@ def export(files: model_files.ModelFiles, output: Path, dtype: torch.dtype) -> l
         encoder = pretrained.load_encoder(files)
         limits = serving.limits(encoder, files.info, dtype)
         info.server_limits = limits
+        info.model_type = net.config.model_type
         checkpoints.save_notes(processor, info, progress, draft)
         serving.write_defaults(draft, encoder, info)
     return limits

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import re
 from argparse import Namespace
 from collections.abc import Callable, Sequence
@@ -146,7 +147,8 @@ def add_shared(parser: Parser) -> None:
         "--image-size",
         type=POSITIVE,
         metavar="N",
-        help="the longest edge (default: the processor's)",
+        help="the longest edge, or for Qwen and the like an area of N x N "
+        "(default: the processor's)",
     )
     add(
         "--min-pixels",
@@ -313,6 +315,12 @@ def train_parser(description: str | None = None) -> Parser:
         default=[],
         metavar="PATTERN",
         help="trains in full, despite --freeze or --use-lora",
+    )
+    add(
+        "--train-on-held-out",
+        action=SWITCH,
+        default=False,
+        help="the documents that an earlier run of --model held out may train",
     )
     add(
         "--augment",
@@ -613,6 +621,8 @@ def parse_evaluate(argv: Sequence[str] | None = None, description: str | None = 
     asks = bool(args.image or args.question or args.questions_file)
     if bool(args.dataset) == asks:
         raise UserError("pass either --dataset, or --image (see --help)")
+    if args.image and os.path.isdir(args.image):
+        args.skip_bad_rows = True  # no score depends on a bad file, and the sheet names it
     check_image_sizes(args)
     return args
 

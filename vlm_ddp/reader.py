@@ -3,20 +3,18 @@
 It answers as `evaluate.py` does, but needs no process group and changes no global setting.
 """
 
-import io
 import os
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 
-from vlm_ddp.dataset import Example, Media, documents
-from vlm_ddp.dataset.media import images
-from vlm_ddp.dataset.rows import cells, records
+from vlm_ddp.dataset import Example, documents, given
+from vlm_ddp.dataset.given import Document, Input
+from vlm_ddp.dataset.rows import records
 from vlm_ddp.dataset.rows.records import Question
 from vlm_ddp.inputs import Encoded, PromptEncoder, micro_batch, remembered
 from vlm_ddp.nets import Backbone, edits, speed
@@ -28,9 +26,8 @@ from vlm_ddp.scoring import Line, answers
 from vlm_ddp.util import remote_code
 from vlm_ddp.util.checkpoint_info import Info
 from vlm_ddp.util.console import log
-from vlm_ddp.util.errors import BadRow, UserError
+from vlm_ddp.util.errors import BadRow, UserError, first_line
 
-type Input = str | os.PathLike[str] | bytes | Image.Image  # a file or a folder, or a file's content
 PRECISIONS = ("auto", "bf16", "fp16", "fp32")
 # As in `evaluate.py`, a batch also ends at this many questions or tokens.
 MOST_QUESTIONS = 128
@@ -48,7 +45,8 @@ class Answer:
     confidence: float  # from 0 to 1: the chance that it is right
     cut_off: bool  # by `max_new_tokens`. Its confidence is then 0
     source: str | None  # the file, if the document was one
-    page: int | None  # with `by_page`
+    page: int | None  # if the file was read page by page
+    error: str | None = None  # why the document couldn't be read. The text is then empty
 
 
 @dataclass
@@ -58,14 +56,10 @@ class Record:
     cut_off: list[str]  # the fields that are unfinished
     source: str | None
     page: int | None
+    error: str | None = None  # why the document couldn't be read. It then has no values
 
 
-@dataclass
-class Document:
-    media: tuple[Media, ...]
-    source: str | None = None
-    page: int | None = None
-    lines: list[Line] = field(default_factory=list)  # its answers so far
+type Answered = tuple[Document, list[Line]]  # a line for each question, or none after an error
 
 
 def load(
@@ -89,7 +83,7 @@ def load(
         raise UserError(f"the precision {precision!r} is not one of {', '.join(PRECISIONS)}")
     if any(size is not None and size < 1 for size in (batch_size, max_new_tokens, image_size)):
         raise UserError("batch_size, max_new_tokens and image_size must be at least 1")
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     # An adapter is drawn at random before its weights are read, which must not use up your seed.
     with (
         torch.random.fork_rng(devices=[]),
@@ -101,7 +95,7 @@ def load(
             raise UserError(f"{files.name} doesn't answer in text; use it through evaluate.py")
         encoder = pretrained.load_encoder(files, pretrained.PromptOptions(image_size=image_size))
         files.download()
-        dtype = machine.compute_dtype(precision, device)
+        dtype = machine.compute_dtype(files.precision(precision), device)
         backbone = pretrained.load_model(files, dtype, device, model_class=model_class)
         edits.require(backbone, files.info.edits, PASS_ITS_CLASS)
         if speed_ups:
@@ -116,11 +110,24 @@ def load(
     return Reader(backbone, encoder, files.info, batch_size, limit)
 
 
+def usable_device(name: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.ones(1, device=device).item()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise UserError(
+            f'can\'t use the device "{name}": {first_line(error).rstrip(".")}. Pass "cpu", or '
+            '"cuda" if there is a GPU'
+        ) from None
+    return device
+
+
 @dataclass(repr=False)
 class Reader:
-    """A file of several pages is one document, unless `by_page` makes each page one.
+    """One document gives one result. A list, a folder or `by_page` gives a list of them, in order.
 
-    One document gives one result. A list, a folder or `by_page` gives a list of them, in order.
+    In a list, a document that can't be read gets a result with its `error`. Alone, it raises.
+    Several threads may call one `Reader`.
     """
 
     model: Backbone
@@ -136,12 +143,28 @@ class Reader:
         documents: Input | Iterable[Input],
         questions: str | Iterable[str] | None = None,
         *,
-        by_page: bool = False,
+        by_page: bool | None = None,
     ) -> Any:
         """A document's result is a list with an `Answer` for each question.
 
         The questions default to those of training.
         """
+        results = list(self.ask_each(documents, questions, by_page=by_page))
+        return results if by_page or is_many(documents) else results[0]
+
+    def extract(self, documents: Input | Iterable[Input], *, by_page: bool | None = None) -> Any:
+        """A document's result is a `Record` of the fields that the model was trained on."""
+        results = list(self.extract_each(documents, by_page=by_page))
+        return results if by_page or is_many(documents) else results[0]
+
+    def ask_each(
+        self,
+        documents: Input | Iterable[Input],
+        questions: str | Iterable[str] | None = None,
+        *,
+        by_page: bool | None = None,
+    ) -> Iterator[list[Answer]]:
+        """As `ask`, but yields each result once it is there, so an interruption loses none."""
         if questions is None:
             asked = self.trained_questions()
         else:
@@ -149,14 +172,14 @@ class Reader:
             asked = records.as_questions(texts, self.info)
         if not asked or not all(question.text for question in asked):
             raise UserError("pass one or more questions, none of them empty")
-        results = [as_answers(one, asked) for one in self.read(documents, asked, by_page)]
-        return results if by_page or is_many(documents) else results[0]
+        return (as_answers(*one, asked) for one in self.read(documents, asked, by_page))
 
-    def extract(self, documents: Input | Iterable[Input], *, by_page: bool = False) -> Any:
-        """A document's result is a `Record` of the fields that the model was trained on."""
+    def extract_each(
+        self, documents: Input | Iterable[Input], *, by_page: bool | None = None
+    ) -> Iterator[Record]:
+        """As `extract`, but yields each result once it is there."""
         asked = self.trained_questions()
-        results = [as_record(one, asked) for one in self.read(documents, asked, by_page)]
-        return results if by_page or is_many(documents) else results[0]
+        return (as_record(*one, asked) for one in self.read(documents, asked, by_page))
 
     def trained_questions(self) -> list[Question]:
         asked = records.trained_questions(self.info)
@@ -168,22 +191,46 @@ class Reader:
         return asked
 
     def read(
-        self, inputs: Input | Iterable[Input], questions: list[Question], by_page: bool
-    ) -> Iterator[Document]:
+        self, inputs: Input | Iterable[Input], questions: list[Question], by_page: bool | None
+    ) -> Iterator[Answered]:
         """Yields each document once it has all its answers. Only one batch is ever in memory."""
-        waiting: list[tuple[Document, Example]] = []
-        chunk: list[Encoded] = []
-        for document in find_documents(inputs, by_page):
-            with self.encoding:
-                asked = list(self.encode(document, questions))
+        waiting: deque[Answered] = deque()
+        batch: list[tuple[Example, Encoded, list[Line]]] = []
+
+        def finished() -> Iterator[Answered]:
+            while waiting and (waiting[0][0].error or len(waiting[0][1]) == len(questions)):
+                yield waiting.popleft()
+
+        knows_single_pages = bool(self.info.format) and not self.info.several_pages
+        for document in given.find(inputs, by_page, knows_single_pages):
+            asked = self.encode_or_note_error(document, questions)
+            if document.error and not is_many(inputs) and document.page in (None, 1):
+                raise UserError(document.error)
+            if document.error:
+                log.warning(f"Not answered: {document.error}")
+            lines: list[Line] = []
+            waiting.append((document, lines))
             for example, encoded in asked:
-                if chunk and not self.fits([*chunk, encoded]):
-                    yield from self.answer(chunk, waiting, len(questions))
-                    chunk, waiting = [], []
-                chunk.append(encoded)
-                waiting.append((document, example))
-        if chunk:
-            yield from self.answer(chunk, waiting, len(questions))
+                if batch and not self.fits([*(one for _, one, _ in batch), encoded]):
+                    self.answer(batch)
+                    batch = []
+                    yield from finished()
+                batch.append((example, encoded, lines))
+        if batch:
+            self.answer(batch)
+        yield from finished()
+
+    def encode_or_note_error(
+        self, document: Document, questions: list[Question]
+    ) -> list[tuple[Example, Encoded]]:
+        if document.error:
+            return []
+        try:
+            with self.encoding:
+                return list(self.encode(document, questions))
+        except UserError as error:
+            document.error = str(error)
+            return []
 
     def encode(
         self, document: Document, questions: list[Question]
@@ -216,74 +263,37 @@ class Reader:
         within_memory = len(chunk) <= MOST_QUESTIONS and tokens <= MOST_TOKENS
         return within_memory and micro_batch.go_together(level, chunk)
 
-    def answer(
-        self, chunk: list[Encoded], waiting: list[tuple[Document, Example]], count: int
-    ) -> Iterator[Document]:
+    def answer(self, asked: list[tuple[Example, Encoded, list[Line]]]) -> None:
+        """Each question comes with the lines of its document, to which its own is added."""
         model, encoder = self.model, self.encoder
+        examples = [example for example, _, _ in asked]
+        chunk = [encoded for _, encoded, _ in asked]
         batch = micro_batch.assemble(encoder, model.level, chunk, False, self.max_new_tokens)
-        examples = [example for _, example in waiting]
         calibration = self.info.calibration
         with torch.autocast(model.device.type, model.dtype, enabled=model.dtype != torch.float32):
-            lines = answers.predict(model, batch.to(model.device), examples, encoder, calibration)
-        for (document, _), line in zip(waiting, lines, strict=True):
-            document.lines.append(line)
-            if len(document.lines) == count:
-                yield document
+            found = answers.predict(model, batch.to(model.device), examples, encoder, calibration)
+        for (_, _, lines), line in zip(asked, found, strict=True):
+            lines.append(line)
 
 
 def is_many(inputs: Input | Iterable[Input]) -> bool:
-    if isinstance(inputs, str | os.PathLike):
-        return Path(inputs).is_dir()
-    return isinstance(inputs, Iterable) and not isinstance(inputs, bytes)
+    return given.is_list(inputs) or given.is_folder(inputs)
 
 
-def find_documents(inputs: Any, by_page: bool) -> Iterator[Document]:
-    is_list = is_many(inputs) and not isinstance(inputs, str | os.PathLike)
-    for item in inputs if is_list else [inputs]:
-        for pages in as_pages(item):
-            source = pages[0].path or None
-            if by_page:
-                yield from (Document((page,), source, n) for n, page in enumerate(pages, 1))
-            else:
-                yield Document(pages, source)
-
-
-def as_pages(item: Any) -> Iterator[tuple[Media, ...]]:
-    """Of each document. A list within the list is one document, in several files or images."""
-    if isinstance(item, list | tuple) and item:
-        yield cells.all_pages(file for part in item for file in as_files(part))
-    else:
-        for file in as_files(item):
-            yield cells.all_pages([file])
-
-
-def as_files(item: Any) -> list[Media]:
-    """A folder has many."""
-    if isinstance(item, Image.Image):
-        content = io.BytesIO()
-        images.as_seen(item.copy()).save(content, "PPM")
-        item = content.getvalue()
-    if isinstance(item, bytes):
-        return [images.Picture(data=item)]
-    if not isinstance(item, str | os.PathLike):
-        raise UserError(f"a document is a path, bytes or a PIL image, not {type(item).__name__}")
-    folder, names, notes = documents.find(Path(item))
-    for note in notes:
-        log.warning(note)
-    return [cells.picture_or_clip(images.Picture(str(folder / name))) for name in names]
-
-
-def as_answers(document: Document, questions: list[Question]) -> list[Answer]:
+def as_answers(document: Document, lines: list[Line], questions: list[Question]) -> list[Answer]:
+    place = (document.source, document.page)
+    if document.error:
+        return [Answer(one.text, "", 0.0, False, *place, document.error) for one in questions]
     found = []
-    for question, line in zip(questions, document.lines, strict=True):
+    for question, line in zip(questions, lines, strict=True):
         said = (line["prediction"], line["confidence"], line["cut_off"])
-        found.append(Answer(question.text, *said, document.source, document.page))
+        found.append(Answer(question.text, *said, *place))
     return found
 
 
-def as_record(document: Document, questions: list[Question]) -> Record:
-    record = Record({}, {}, [], document.source, document.page)
-    for question, line in zip(questions, document.lines, strict=True):
+def as_record(document: Document, lines: list[Line], questions: list[Question]) -> Record:
+    record = Record({}, {}, [], document.source, document.page, document.error)
+    for question, line in zip(questions, lines, strict=False):
         for name, cell in answers.as_cells(line, question.text).items():
             record.values[name] = cell["value"]
             record.confidence[name] = cell["confidence"]

@@ -66,7 +66,7 @@ def refuse(faults: list[str]) -> None:
 
 
 def learn(whole: Examples, layout: Layout, codes: int, patch: int) -> VideoTokenizer:
-    faults = [fault for source in whole.sources for fault in source.faults]
+    faults = [fault for source in whole.sources for fault in source.bad_rows()]
     patches_per_clip = layout.length - layout.text
     sample = splits.subset(whole, max(1, PATCHES_TO_LEARN_FROM // patches_per_clip))
     points = [frames for _, _, frames in captioned(sample, layout, patch, faults)]
@@ -76,7 +76,7 @@ def learn(whole: Examples, layout: Layout, codes: int, patch: int) -> VideoToken
 
 
 def write_rows(examples: Examples, tokenizer: VideoTokenizer, path: Path) -> None:
-    faults = [fault for source in examples.sources for fault in source.faults]
+    faults = [fault for source in examples.sources for fault in source.bad_rows()]
     with storage.drafted(path) as draft:
         shape = (len(examples), tokenizer.layout.length)
         rows = np.lib.format.open_memmap(draft, "w+", np.int32, shape)
@@ -104,7 +104,7 @@ def tokenize(
     parts = [sources.from_files([file], sources.Options()) for file in files]
     for file, part in zip(files, parts, strict=True):
         if not len(part):
-            refuse(part.sources[0].faults)
+            refuse(part.sources[0].bad_rows())
             raise UserError(f"{file} has no rows")
     tokenizer = VideoTokenizer.load(output) or learn(Examples.join(parts), layout, codes, patch)
     if tokenizer.layout != layout:

@@ -4,6 +4,7 @@ import dataclasses
 import re
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,10 +13,11 @@ import numpy as np
 
 from vlm_ddp.dataset import mixture, sources, splits
 from vlm_ddp.dataset.index import Examples
-from vlm_ddp.dataset.ledger import Ledger
+from vlm_ddp.dataset.ledger import TEST, TRAIN, UNKNOWN, VALIDATION, Ledger
 from vlm_ddp.dataset.sources import Options
 from vlm_ddp.synthetic import demo
 from vlm_ddp.util import checkpoint_format, storage
+from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import UserError
 
 DEFAULT_RATIOS = (95, 5, 0)
@@ -32,6 +34,7 @@ class Splits:
     read: Callable[[str], Examples]
     options: Options
     named: bool = False  # one of data.py's
+    local: bool = False  # in the user's files
     drawn: dict[str, Examples] = field(default_factory=dict)
 
     def get(self, split: str, hold_out: bool = True) -> Examples:
@@ -92,9 +95,11 @@ def open_unnamed(dataset: str, options: Options, known: list[str]) -> Splits:
 
 def of_files(name: str, path: Path, options: Options) -> Splits:
     files = sources.split_files(path, lone_file_wins=options.migrated)
-    return Splits(
-        name, list(files), lambda split: sources.from_files(files[split], options), options
-    )
+
+    def read(split: str) -> Examples:
+        return sources.from_files(files[split], options)
+
+    return Splits(name, list(files), read, options, local=True)
 
 
 def fixed_split(repo: str, configs: list[str], split: str, options: Options) -> Examples:
@@ -131,17 +136,63 @@ def load(
     given_sets = [(name, open_dataset(entry.dataset, entry.options)) for name, entry in given]
     datasets = [open_dataset(entry.dataset, entry.options) for entry in plan.sources]
     hold_out = args.validation and not given
-    train_set = plan.mix([dataset.get("train", hold_out) for dataset in datasets])
+    train_set = plan.mix([free_to_train(dataset, hold_out) for dataset in datasets])
 
     sets = []
     if hold_out:
-        sets = [(dataset.name, dataset.get("validation")) for dataset in datasets]
+        sets = own_validation_sets(datasets)
         adds_docvqa = any(dataset.named and dataset.name in ONE_TABLE for dataset in datasets)
         if adds_docvqa and "docvqa" not in dict(sets):
             sets.append(("docvqa", open_dataset("docvqa", options).read("validation")))
     elif args.validation:
         sets = [(name or dataset.name, dataset.for_scoring()) for name, dataset in given_sets]
+
+    for _, examples in sets:
+        options.ledger.record(examples, VALIDATION)
+    for dataset in datasets:
+        if dataset.local and "test" in dataset.available:
+            with suppress(UserError):  # whoever scores it is told
+                options.ledger.record(dataset.read("test"), TEST)
     return train_set, with_unique_names(sets)
+
+
+def free_to_train(dataset: Splits, hold_out: bool) -> Examples:
+    """Its training split, without the documents that the model has been held out from."""
+    examples = dataset.get("train", hold_out)
+    ledger = dataset.options.ledger
+    if not (ledger.stored["split"] != TRAIN).any():
+        return examples
+    is_held_out = Ledger(ledger.stored).held_out(examples) != UNKNOWN
+    way_out = "To train on them, and so lose them for scoring, pass --train-on-held-out"
+    has_faults = any(source.faults for source in examples.sources)
+    if is_held_out.all() and (len(examples) or dataset.drawn) and not has_faults:
+        raise UserError(f"all documents of {dataset.name} are held out from this model. {way_out}")
+    if is_held_out.any():
+        count = len(np.unique(examples.groups[is_held_out]))
+        first = examples.where(int(is_held_out.argmax()))
+        log.info(
+            f"{count:,} documents of {dataset.name} are held out from this model and don't train, "
+            f"such as that of {first}. {way_out}."
+        )
+    return examples.select(~is_held_out)
+
+
+def own_validation_sets(datasets: list[Splits]) -> list[tuple[str, Examples]]:
+    """A source has none if the model has trained on all its documents before."""
+    sets = []
+    for dataset in datasets:
+        examples = dataset.get("validation")
+        all_have_trained = (
+            not len(examples) and dataset.drawn and len(dataset.options.ledger.stored)
+        )
+        if not all_have_trained:
+            sets.append((dataset.name, examples))
+    if not sets:
+        raise UserError(
+            f"nothing of {datasets[0].name} is left to validate on, since the model has trained on "
+            "its documents before. Pass other rows as --val-dataset, or pass --no-validation"
+        )
+    return sets
 
 
 def validation_entry(text: str, options: Options) -> tuple[str, mixture.Entry]:

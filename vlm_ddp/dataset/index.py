@@ -1,6 +1,7 @@
 """A dataset as an index over its sources. Text and images stay in their tables until asked for."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils.data import Dataset
 from vlm_ddp.dataset.example import Example
 from vlm_ddp.dataset.scan import ENTRY, UNREADABLE, Source, checksum
 from vlm_ddp.util import console, storage
+from vlm_ddp.util.errors import BadRow
 
 __all__ = ["ENTRY", "UNREADABLE", "Examples", "Source", "checksum"]
 
@@ -76,6 +78,13 @@ class Examples(Dataset):
     def example(self, index: int) -> Example:
         entry = self.index[index]
         return self.source(index).examples(int(entry["row"]))[entry["part"]]
+
+    def readable(self, indices: np.ndarray) -> dict[int, Example]:
+        found = {}
+        for index in indices.tolist():
+            with suppress(BadRow):  # of a Hub dataset, whose rows are parsed when they come up
+                found[index] = self.example(index)
+        return found
 
     def row(self, index: int) -> dict[str, Any]:
         """The example's row as its file has it, with every column."""

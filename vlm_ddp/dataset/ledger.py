@@ -1,8 +1,10 @@
 """Which images a model has trained on, and which were held out for it. Checkpoints store this.
 
+A run from a checkpoint inherits it, so a held-out document stays so in every later round.
 It holds 64-bit checksums only, so it says nothing of an image to someone who doesn't have it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,10 +26,21 @@ def no_lines() -> np.ndarray:
     return np.zeros(0, LINE)
 
 
+def as_lines(examples: Examples, split: int) -> np.ndarray:
+    checksums = examples.checksums()
+    lines = np.zeros(len(checksums), LINE)
+    for name in ("image", "document", "place"):
+        lines[name] = checksums[name]
+    lines["split"] = split
+    return lines
+
+
 @dataclass
 class Ledger:
     stored: np.ndarray = field(default_factory=no_lines)  # what the checkpoint knew
     added: np.ndarray = field(default_factory=no_lines)  # by this command
+    # The splits that this command has drawn. A document in two sources of a mixture has one side.
+    drawn: np.ndarray = field(default_factory=no_lines)
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Ledger":
@@ -48,30 +61,48 @@ class Ledger:
         save_file({name: lines[name].copy() for name in LINE.names or ()}, checkpoint / FILE)
 
     def lines(self) -> np.ndarray:
-        repeated = np.isin(self.stored["image"], self.added["image"])
-        repeated &= np.isin(self.stored["place"], self.added["place"])
+        repeated = np.zeros(len(self.stored), bool)
+        for side in (TRAIN, VALIDATION, TEST):
+            added = self.added[self.added["split"] == side]
+            is_added = np.isin(self.stored["image"], added["image"])
+            is_added &= np.isin(self.stored["place"], added["place"])
+            repeated |= is_added & (self.stored["split"] == side)
         return np.concatenate([self.stored[~repeated], self.added])
 
     def trained_only(self) -> "Ledger":
-        """For a new run from this checkpoint, which draws its own split."""
+        """For --train-on-held-out."""
         return Ledger(self.stored[self.stored["split"] == TRAIN])
 
     def record(self, examples: Examples, split: int) -> None:
-        checksums = examples.checksums()
-        lines = np.zeros(len(checksums), LINE)
-        for name in ("image", "document", "place"):
-            lines[name] = checksums[name]
-        lines["split"] = split
-        self.added = np.concatenate([self.added, lines])
+        self.added = np.concatenate([self.added, as_lines(examples, split)])
 
-    def split_of(self, checksums: np.ndarray, unit: str) -> np.ndarray:
-        """The stored split of each image: by its `unit`, or by its place if it was replaced."""
+    def record_draw(self, examples: Examples, split: int) -> None:
+        lines = as_lines(examples, split)
+        self.drawn = np.concatenate([self.drawn, lines])
+        if split != TRAIN:  # what really trains is recorded later
+            self.added = np.concatenate([self.added, lines])
+
+    def split_of(self, checksums: np.ndarray, keys: Sequence[str]) -> np.ndarray:
+        """The known split of each image, by the last of the `keys` that has one."""
+        lines = np.concatenate([self.stored, self.drawn])
         split = np.full(len(checksums), UNKNOWN, np.uint8)
-        for key in ("place", unit):
+        for key in keys:
             for side in (TEST, VALIDATION, TRAIN):  # training wins
-                known = self.stored[key][self.stored["split"] == side]
+                known = lines[key][lines["split"] == side]
                 split[np.isin(checksums[key], known[known != UNREADABLE])] = side
         return split
+
+    def held_out(self, examples: Examples) -> np.ndarray:
+        """For each example: VALIDATION or TEST if one of its images is held out, or else UNKNOWN.
+
+        An image is known by its content, so it may be renamed, or stand in another file's rows.
+        """
+        sides = np.full(len(examples), UNKNOWN, np.uint8)
+        checksums = examples.checksums()
+        split = self.split_of(checksums, ("document", "image"))
+        for side in (TEST, VALIDATION):
+            sides[np.isin(examples.groups, checksums["group"][split == side])] = side
+        return sides
 
     def trained_on(self, examples: Examples, unit: str) -> np.ndarray:
         """For each example, whether one of its images, or that image's document, has trained."""

@@ -192,7 +192,7 @@ def contradicts(
 ) -> bool:
     """Whether what the run has stored shows that this is not its training set."""
     if len(ledger.stored):
-        unknown = ledger.split_of(train_set.checksums(), "image") == UNKNOWN
+        unknown = ledger.split_of(train_set.checksums(), ("place", "image")) == UNKNOWN
         return bool(np.mean(unknown) > 0.5)
     if not len(ledger.added):  # no split was drawn
         return False

@@ -3,7 +3,7 @@
 import os
 import re
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -45,13 +45,14 @@ class Source:
     local: bool = True  # the user's own data, whose images are checked before training
     # A named Hub dataset, which the user can't repair: its bad rows are counted and left out.
     lenient: bool = False
-    faults: list[str] = field(default_factory=list)  # of the rows that are not in the index
+    faults: dict[str, str] = field(default_factory=dict)  # by `where`: rows not in the index
     # [images, 2]: the row of each image, and its size in bytes.
     sizes: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), np.int64))
     text_hash: str = ""
     has_clips: bool = False
     has_boxes: bool = False  # its text points at places in its images
     notes: list[str] = field(default_factory=list)  # on how its rows were read
+    respelling: Callable[[Example], Example] | None = None  # see asking.py
     # The row parsed last, and its examples. One attribute, so that threads swap both at once.
     last: tuple[int, list[Example]] = (-1, [])
     known_checksums: dict[int, list[ImageChecksums]] = field(default_factory=dict)  # by row
@@ -68,11 +69,19 @@ class Source:
         """One for each image of a row. A row without images is known by its text."""
         if row not in self.known_checksums:
             try:
-                found = content_checksums(self.examples(row))
+                found = content_checksums(self.parse(self.rows[row]))
             except BadRow:  # reported by the data check, or when training reaches the row
                 found = [ImageChecksums(UNREADABLE, UNREADABLE)]
             self.known_checksums[row] = found
         return self.known_checksums[row]
+
+    def respell(self, respelling: Callable[[Example], Example]) -> None:
+        """The index and the checksums stay those of the rows as they are written."""
+        self.respelling = respelling
+        self.last = (-1, [])
+
+    def bad_rows(self) -> list[str]:
+        return [f"{where}: {cause}" for where, cause in self.faults.items()]
 
     def where(self, row: int) -> str:
         return f"{self.name}, row {self.rows.number(row)}"
@@ -82,6 +91,8 @@ class Source:
         if last_row == row:  # a row's questions are mostly read one after another
             return examples
         examples = self.parse(self.rows[row])
+        if self.respelling:
+            examples = list(map(self.respelling, examples))
         for part, example in enumerate(examples):
             example.where = self.where(row)
             if example.id == "":
@@ -125,7 +136,7 @@ class Source:
                 texts = [(example.turns, example.answers, example.system) for example in examples]
                 hasher.update(repr(texts).encode())
             except (BadRow, UnicodeEncodeError) as error:
-                self.faults.append(f"{self.where(row)}: {error}")
+                self.faults[self.where(row)] = str(error)
                 continue
             if not examples:
                 continue

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 
 import numpy as np
 
@@ -42,15 +43,16 @@ def make(whole: Examples, options: Options, default_ratios: Sequence[float]) -> 
     else:
         split = by_place(whole, ratios, options)
     has_faults = any(source.faults for source in whole.sources)
-    if len(whole) and TRAIN not in split and not has_faults:
+    all_were_held_out = TRAIN not in split and UNKNOWN not in options.ledger.held_out(whole)
+    if TRAIN not in split and not has_faults and not all_were_held_out:
         unit = options.split_by or "document"
         raise UserError(
             f"{whole.sources[0].name} has too few different {unit}s to hold some out; "
             "pass --val-dataset or --no-validation, or part one PDF with --split-by page"
         )
     parts = {name: whole.select(split == side) for side, name in enumerate(NAMES)}
-    options.ledger.record(parts["validation"], VALIDATION)
-    options.ledger.record(parts["test"], TEST)
+    for side, part in enumerate(parts.values()):
+        options.ledger.record_draw(part, side)
     return parts
 
 
@@ -63,7 +65,7 @@ def by_content(whole: Examples, ratios: Sequence[float], options: Options) -> np
 
     # What a checkpoint has trained on, or was scored on, stays where it was.
     known = np.full(len(names), UNKNOWN, np.uint8)
-    stored = options.ledger.split_of(checksums, options.unit)
+    stored = options.ledger.split_of(checksums, ("place", options.unit))
     np.minimum.at(known, unit_of_group[checksums["group"]], stored)
     split = np.where(known == UNKNOWN, drawn, known)
 
@@ -75,7 +77,10 @@ def by_content(whole: Examples, ratios: Sequence[float], options: Options) -> np
             spare = [unit for unit in candidates if counts[split[unit]] > 1 or split[unit] == TRAIN]
             if spare:
                 split[spare[0]] = side
-    return split[unit_of_group[whole.groups]]
+
+    # Under another --split-by, one unit may hold both images that have trained and held-out ones.
+    held_out = options.ledger.held_out(whole)
+    return np.where(held_out == UNKNOWN, split[unit_of_group[whole.groups]], held_out)
 
 
 def unit_names(whole: Examples, checksums: np.ndarray, options: Options) -> np.ndarray:
@@ -122,7 +127,7 @@ def by_ledger(whole: Examples, ratios: Sequence[float], options: Options) -> np.
     """Each image keeps its stored side, even if other pages of its document are on another."""
     split = by_content(whole, ratios, options)  # for the images that the ledger doesn't know
     checksums = whole.checksums()
-    stored = options.ledger.split_of(checksums, "image")
+    stored = options.ledger.split_of(checksums, ("place", "image"))
 
     def has_image_in(*sides: int) -> np.ndarray:
         return np.isin(whole.groups, checksums["group"][np.isin(stored, sides)])
@@ -162,15 +167,17 @@ def by_chance(units: np.ndarray, ratios: Sequence[float], salt: str) -> np.ndarr
 
 def column_values(examples: Examples, column: str) -> list[str]:
     """Each example's value of a column, such as the vendor, whatever its case and spacing."""
-    values = []
-    for index, row in enumerate(examples.index["row"].tolist()):
-        source = examples.source(index)
+
+    @cache  # a row may have hundreds of questions
+    def value_in(source_id: int, row: int) -> str:
+        source = examples.sources[source_id]
         cells = {plain(name): value for name, value in source.rows[row].items()}
         if plain(column) not in cells:
             raise UserError(f"{source.where(row)}: there is no column {column!r} to split by")
         words = text(cells[plain(column)]).casefold().split()
-        values.append(" ".join(words))
-    return values
+        return " ".join(words)
+
+    return [value_in(*place) for place in examples.index[["source", "row"]].tolist()]
 
 
 def keep_apart(examples: Examples, split: np.ndarray, units: np.ndarray) -> np.ndarray:

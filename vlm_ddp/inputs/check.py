@@ -1,7 +1,7 @@
 """Find the bad rows before the model loads, and list them in one message."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -25,7 +25,11 @@ type Faults = dict[int, str]  # the cause, by the example's index
 
 
 def check(
-    sets: Sequence[Examples], encoder: PromptEncoder, skip: bool, labelled: bool = True
+    sets: Sequence[Examples],
+    encoder: PromptEncoder,
+    skip: bool,
+    labelled: bool = True,
+    task_faults: Callable[[Examples], Faults] = lambda _: {},
 ) -> None:
     """With `skip`, rows that parse keep their places, and are passed over when they come up."""
     sources = {id(source): source for examples in sets for source in examples.sources}.values()
@@ -33,10 +37,10 @@ def check(
         log.info(sentence)
 
     check_prompt_format(sets[0], encoder, announce=labelled)
-    found = [(source, fault) for source in sources for fault in source.faults]
+    found = [(source, fault) for source in sources for fault in source.bad_rows()]
     for examples in sets:
         faults = bad_images(examples) | bad_shapes(examples, encoder)
-        faults = bad_lengths(examples, encoder, labelled) | faults
+        faults = task_faults(examples) | bad_lengths(examples, encoder, labelled) | faults
         for index, cause in faults.items():
             found.append((examples.source(index), f"{examples.where(index)}: {cause}"))
     report([fault for source, fault in found if not source.lenient], skip)
@@ -89,6 +93,10 @@ def listing(faults: list[str], limit: int) -> str:
     if len(faults) > limit:
         lines.append(f"and {len(faults) - limit:,} more")
     return "\n  ".join(lines)
+
+
+def listing_of(faults: dict[str, str]) -> str:
+    return listing([": ".join(fault) for fault in faults.items()], LISTED)
 
 
 def how_it_was_read(source: Source) -> Iterator[str]:

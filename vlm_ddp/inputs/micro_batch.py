@@ -36,6 +36,7 @@ class MicroBatch:
     extra: Any = None  # a task's own tensor, or a second micro-batch
     epoch: int = 0
     stats: Counter[str] = field(default_factory=Counter)  # for the log
+    faults: dict[str, str] = field(default_factory=dict)  # the rows left out: where, and why
     error: str = ""  # names a bad row that may not be skipped
 
     def token_examples(self) -> Tensor:

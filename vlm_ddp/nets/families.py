@@ -78,6 +78,9 @@ REFUSED = {
     "shieldgemma2": "classifies images, and its processor writes its own prompts",
 }
 
+# Their activations or gradients pass 65,504, the largest number of fp16.
+OVERFLOW_FP16 = ("gemma3", "gemma3n", "gemma4", "qwen3_5", "qwen3_5_moe")
+
 
 def of(config: PretrainedConfig) -> Family:
     if config.model_type in FAMILIES:

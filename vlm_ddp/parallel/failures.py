@@ -41,15 +41,26 @@ def describe(error: Exception) -> str:
     if text.startswith("DataLoader worker"):
         advice = "The system kills one when memory runs out; then lower --num-workers."
         return f"a DataLoader worker died. {advice}\n{reason}"
+    if "NCCL" in text and "ncclRemoteError" not in text and "timeout" not in text.lower():
+        return nccl_failure(text)
     if code == errno.ENOSPC or "No space left" in text:
         return "the disk is full. Earlier checkpoints are whole: free some space and resume."
     if "gloo/transport" in text or "Gloo connect" in text or isinstance(error, dist.DistError):
         if not dist.is_initialized():
             return f"can't reach the other ranks. {NO_CONNECTION}\n{reason}"
         advice = "The same command, with the run's --run-name, resumes."
-        return f"lost contact with the other ranks. {advice}\n{reason}"
+        return f"lost contact with the other ranks. {advice}\n{text.strip()}"
     details = "".join(traceback.format_exception(error))
     return f"{named(error)}\n\n{details}"
+
+
+def nccl_failure(text: str) -> str:
+    """NCCL's last line has the cause."""
+    if "/dev/shm" in text:
+        advice = "Give Docker --shm-size 1g or --ipc host, or set NCCL_SHM_DISABLE=1."
+        return f"NCCL has too little room in /dev/shm. {advice}\n{text.strip()}"
+    *_, cause = text.strip().splitlines()
+    return f"NCCL failed: {cause}\nWith NCCL_DEBUG=INFO it says more.\n{text.strip()}"
 
 
 def is_from_loader(error: Exception) -> bool:

@@ -14,6 +14,7 @@ from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import UserError, first_line
 
 ROUTES = Path("/proc/net/route")
+AUTO_WITHOUT_FP16 = "bf16 or else fp32"
 
 
 def usable_gpus() -> int:
@@ -45,14 +46,20 @@ def take_device(local_rank: int, local_size: int) -> torch.device:
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     """For a value of --precision."""
-    if precision != "auto":
+    if precision not in ("auto", AUTO_WITHOUT_FP16):
         return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+    if has_bf16(device):
+        return torch.bfloat16
+    if device.type == "cuda" and precision == "auto":
+        return torch.float16
+    return torch.float32
+
+
+def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
-        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if has_bf16 else torch.float16
+        return torch.cuda.is_bf16_supported(including_emulation=False)
     features = torch.cpu.get_capabilities()
-    has_bf16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return torch.bfloat16 if has_bf16 else torch.float32
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 def peak_bytes(device: torch.device) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from vlm_ddp.dataset.rows import records
+from vlm_ddp.nets import families
 from vlm_ddp.nets.loading.trainable import PROJECTORS, TOWERS
 from vlm_ddp.util.checkpoint_format import read_json
 from vlm_ddp.util.checkpoint_info import Info
@@ -64,9 +65,9 @@ def for_servers(folder: Path, info: Info) -> dict[str, Any]:
         values["grey"] = tuple(int(255 * value) for value in images["image_mean"])
     if (folder / "adapter_config.json").exists():
         adapter = read_json(folder / "adapter_config.json")
-        return values | {"vllm_flags": vllm_flags(adapter, images)}
+        return values | {"vllm_flags": vllm_flags(adapter, images, vllm_dtype("float32", info))}
 
-    values["dtype"] = read_json(folder / "config.json")["dtype"]
+    values["dtype"] = vllm_dtype(read_json(folder / "config.json")["dtype"], info)
     if isinstance(images.get("max_image_size"), dict):
         values["tile"] = images["max_image_size"]["longest_edge"]
         values["edge"] = size.get("longest_edge", values["tile"])
@@ -76,13 +77,22 @@ def for_servers(folder: Path, info: Info) -> dict[str, Any]:
     return values
 
 
-def vllm_flags(adapter: dict[str, Any], images: dict[str, Any]) -> str | None:
+def vllm_dtype(stored: str, info: Info) -> str:
+    """vLLM's kernels for the delta rule refuse float32, and it refuses float16 where it overflows."""
+    if info.model_type.startswith("qwen3_5"):
+        return "bfloat16"
+    if stored == "float16" and info.model_type in families.OVERFLOW_FP16:
+        return "bfloat16"
+    return stored
+
+
+def vllm_flags(adapter: dict[str, Any], images: dict[str, Any], dtype: str) -> str | None:
     """None if vLLM would refuse the adapter, or leave a part of it out."""
     names = re.findall(r"\w+", str(adapter["target_modules"]))
     if adapter.get("use_dora") or adapter.get("modules_to_save") or "lm_head" in names:
         return None
     rank = min((rank for rank in VLLM_RANKS if rank >= adapter["r"]), default=adapter["r"])
-    flags = ["--enable-lora", "--max-lora-rank", str(rank), "--dtype", "float32"]
+    flags = ["--enable-lora", "--max-lora-rank", str(rank), "--dtype", dtype]
     if adapter.get("revision"):
         flags += ["--revision", adapter["revision"]]
     if any(TOWERS.search(name) or PROJECTORS.search(name) for name in names):

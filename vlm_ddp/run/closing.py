@@ -12,11 +12,24 @@ from typing import Any, Protocol
 from vlm_ddp import flags
 from vlm_ddp.dataset import Examples, mixture, sources
 from vlm_ddp.parallel import Ranks, stopping
-from vlm_ddp.run import housekeeping, resuming, upload
+from vlm_ddp.run import housekeeping, opening, resuming, upload
 from vlm_ddp.run.folder import Run
 from vlm_ddp.scoring import metrics, report
 from vlm_ddp.util import checkpoint_format, scripts_folder, storage
 from vlm_ddp.util.console import log
+from vlm_ddp.util.errors import UserError
+
+# A finished run's command may differ in these, and still ask for the weights that are there. Where
+# the model or the data differ in more than their place, the resume has been refused already.
+NO_PART_IN_LEARNING = {
+    *("model", "dataset", "image_root", "data_dir", "prompts_file", "reward", "skip_bad_rows"),
+    *("nproc", "sharing", "attention", "speed_ups", "compile", "deterministic", "batch_size"),
+    *("eval_batch_size", "pack_tokens", "pack_images", "num_workers", "feature_cache", "cache_gb"),
+    *("parallel", "tensor_parallel", "activation_checkpointing", "timeout_minutes"),
+    *("log_steps", "log_gradients", "report_to", "log_predictions", "benchmark"),
+    *("run_name", "output_dir", "save_steps", "save_minutes", "keep_checkpoints"),
+    *("exit_after_minutes", "push_to_hub", "public"),
+}
 
 
 class Task(Protocol):
@@ -35,8 +48,17 @@ def stopped(run: Run, ranks: Ranks, task: Task, val_sets: dict[str, Examples]) -
 def finished_already(
     run: Run, ranks: Ranks, task: Task, train_set: Examples, val_sets: dict[str, Examples]
 ) -> int:
-    log.info(
-        f"This run has finished its {run.step} steps. More --epochs or --max-steps train it longer."
+    finished_before = f"has finished its {run.step} steps, so nothing ran"
+    learning = flags.settings(run.args).keys() - NO_PART_IN_LEARNING
+    changes = resuming.changed_flags(run.args, run.saved, run.global_batch, learning)
+    if changes:
+        raise UserError(
+            f"this run {finished_before}, though {'; '.join(changes)}. To train with that, use "
+            "another --run-name or --overwrite, or go on with more --epochs or --max-steps"
+        )
+    log.info(f"This run {finished_before}. More --epochs or --max-steps train it longer.")
+    opening.describe_changes(
+        resuming.changed_flags(run.args, run.saved, run.global_batch), run.step, run.step
     )
     if ranks.first and run.folder.exists():
         return finished(run, ranks, task, train_set, val_sets)
@@ -72,6 +94,11 @@ def write_report(run: Run, task: Task, val_sets: dict[str, Examples]) -> list[di
         log.info(
             f"In training, {skipped:,} bad rows were skipped and {shortened:,} examples shortened "
             "by the length limit."
+        )
+    if run.stats["skipped updates"]:
+        log.info(
+            f"{run.stats['skipped updates']:,} of {run.step:,} updates were skipped: their "
+            "gradient was zero, or overflowed in fp16."
         )
     return rows
 

@@ -7,6 +7,7 @@ beside this one do the work.
 import math
 import time
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -108,17 +109,25 @@ class Run(Progress):
         migration.add_flags(self.args, found.flags)
 
     def adopt(
-        self, start: ModelFiles, train_set: Examples, info: Info, processor: Any
+        self,
+        start: ModelFiles,
+        train_set: Examples,
+        info: Info,
+        processor: Any,
+        fixed: Sequence[str],
     ) -> ModelFiles:
         """Download the weights, and refuse a resume that would be another run.
 
-        Each checkpoint gets the `info` and the `processor`. Returns the weights to load.
+        Each checkpoint gets the `info` and the `processor`. A resume can't change the task's
+        `fixed` flags. Returns the weights to load.
         """
         args = self.args
         sharding.check(start.config(), launch.world_size(args.nproc), args.tensor_parallel)
         if args.push_to_hub and launch.is_first():
             args.push_to_hub = upload.check_access(args.push_to_hub, args.public)
         start.download()
+        if launch.world_size(args.nproc) > 1:
+            start.root.share_among_ranks()
         self.epoch_size = train_set.epoch_size
         self.revisions = revisions.pinned()
         self.processor = processor
@@ -135,7 +144,8 @@ class Run(Progress):
         must_match = dict(self.identity)
         if self.needs_migration:
             del must_match["dataset"]  # `migrate` has checked it
-        resuming.refuse_another_run(args, self.checkpoint, self.saved, must_match, info.task_flags)
+        task_flags = [*info.task_flags, *fixed]
+        resuming.refuse_another_run(args, self.checkpoint, self.saved, must_match, task_flags)
         self.ledger.check_unchanged(train_set)
         if self.offset >= self.epoch_size:  # a migrated run may have lost rows
             self.epoch += 1

@@ -15,13 +15,15 @@ from torch import Tensor
 from vlm_ddp.inputs import MicroBatch
 from vlm_ddp.parallel import Ranks
 from vlm_ddp.run.folder import Run
-from vlm_ddp.run.non_finite import NotFinite
+from vlm_ddp.run.non_finite import NotFinite, NoUpdates
 from vlm_ddp.run.trackers import Trackers
 from vlm_ddp.scoring import Scores, report
 from vlm_ddp.util import console, storage
 from vlm_ddp.util.console import log
 
 SCORE_LINES = 10  # about so many validations show on the terminal; train.log gets them all
+# Steps without an update before a run gives up. In fp16, 16 of them take the loss scale down to 1.
+PATIENCE = 20
 
 
 @dataclass
@@ -48,6 +50,9 @@ class MetricsLogger:
         self.overflows_expected = overflows_expected  # under fp16's loss scaling
         self.unread: list[Step] = []
         self.unread_stats: Counter[str] = Counter()
+        self.unread_faults: dict[str, str] = {}
+        self.first_fault = ""  # a row that was skipped
+        self.overflows = 0  # in a row
         self.trackers = None
         if ranks.first:
             self.trackers = Trackers(
@@ -83,6 +88,8 @@ class MetricsLogger:
         for batches in steps:
             self.data_wait_seconds += time.perf_counter() - start
             yield batches
+            if len(self.unread) >= PATIENCE:  # whatever --log-steps is, a failure shows early
+                self.read()
             start = time.perf_counter()
 
     @contextmanager
@@ -116,6 +123,7 @@ class MetricsLogger:
         self.unread.append(step)
         for batch in batches:
             self.unread_stats.update(batch.stats)
+            self.unread_faults |= batch.faults
         self.bar.update()
 
     def read(self) -> None:
@@ -123,16 +131,20 @@ class MetricsLogger:
         if not self.unread:
             return
         run, copies = self.run, self.ranks.tensor_parallel  # so many ranks have the same tokens
+        for stats, faults in self.ranks.gather((self.unread_stats, self.unread_faults)):
+            run.stats.update(stats)
+            self.work.update(stats)
+            if faults and not self.first_fault:
+                self.first_fault = ": ".join(next(iter(faults.items())))
+                log.info(f"Skipped {self.first_fault}. From here on, skipped rows are counted.")
         for step in self.unread:
             if not self.is_finite(step.sums, step.numbers["grad_norm"]):
                 raise NotFinite(step.step, step.epoch, step.indices)
+            self.count_update(step)
             if step.starts_epoch:
                 run.epoch_loss, run.epoch_tokens = 0.0, 0
             run.epoch_loss += step.sums["loss"].item() / copies
             run.epoch_tokens += step.token_count // copies
-        for stats in self.ranks.gather(self.unread_stats):
-            run.stats.update(stats)
-            self.work.update(stats)
         self.work["steps"] += len(self.unread)
 
         last = self.unread[-1]
@@ -144,10 +156,26 @@ class MetricsLogger:
         if run.ends_epoch:
             row["epoch"] = run.epoch
             row["epoch_train_loss"] = run.epoch_loss / max(run.epoch_tokens, 1)
+        if run.stats["skipped updates"]:
+            row["skipped_updates"] = run.stats["skipped updates"]
         examples, seconds = self.at_last_row
         row["samples_per_second"] = (self.work["examples"] - examples) / (self.seconds() - seconds)
         run.row = row
-        self.unread, self.unread_stats = [], Counter()
+        self.unread, self.unread_stats, self.unread_faults = [], Counter(), {}
+
+    def count_update(self, step: Step) -> None:
+        """A step whose gradient has overflowed, or is zero, teaches nothing."""
+        run = self.run
+        norm = float(step.numbers["grad_norm"])
+        self.overflows = 0 if math.isfinite(norm) else self.overflows + 1
+        if self.overflows or norm == 0:
+            run.stats["skipped updates"] += 1
+        if self.overflows >= PATIENCE:
+            raise NoUpdates(self.overflows, overflowed=True, bad_row="")
+        made_none = run.stats["skipped updates"] == step.step
+        if made_none and step.step >= min(PATIENCE, run.total_steps):
+            bad_row = "" if self.work["examples"] else self.first_fault
+            raise NoUpdates(step.step, self.overflows > 0, bad_row)
 
     def write(self, scores: dict[str, Scores] | None = None) -> None:
         """A row for this step, with the scores of each validation set if it was validated."""
@@ -164,6 +192,10 @@ class MetricsLogger:
             report.keep_predictions(run.folder, run.step, predictions)
         self.at_last_row = (self.work["examples"], self.seconds())
         latest = f"epoch {row['epoch']:.2f}, loss {row['train_loss']:.3f}" if run.step else ""
+        if run.stats["skipped"]:
+            latest += f", {run.stats['skipped']:,} rows skipped"
+        if run.stats["skipped updates"]:
+            latest += f", {run.stats['skipped updates']:,} updates skipped"
         self.bar.set_postfix_str(latest, refresh=sys.stderr.isatty())
 
     def show(self, scores: dict[str, Scores]) -> None:

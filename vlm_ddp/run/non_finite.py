@@ -1,4 +1,4 @@
-"""Find the rows behind a loss or a gradient that is not finite."""
+"""Why updates fail: the rows behind a loss that is not finite, or a run that learns nothing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from torch import Tensor
 from vlm_ddp.dataset import Examples
 from vlm_ddp.inputs import MicroBatch, check
 from vlm_ddp.nets import Backbone
-from vlm_ddp.parallel import Ranks, sharding
+from vlm_ddp.parallel import Ranks, machine, sharding
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import RunFailed
 
@@ -18,6 +18,8 @@ UNHARMED = "No weight or checkpoint took it in."
 
 
 class Task(Protocol):
+    why_no_gradient: str
+
     def loss(self, model: Any, batch: MicroBatch) -> dict[str, Tensor]: ...
 
     def rollout(
@@ -42,9 +44,20 @@ class NotFinite(Exception):
         self.indices = indices
 
 
+class NoUpdates(Exception):
+    """Raised on all ranks at once, after `steps` in a row that changed no weight."""
+
+    def __init__(self, steps: int, overflowed: bool, bad_row: str) -> None:
+        self.steps = steps
+        self.overflowed = overflowed
+        self.bad_row = bad_row  # one of them, if every row was skipped
+
+
 @contextmanager
-def naming_rows(model: Backbone, task: Task, collator: Collator, ranks: Ranks) -> Iterator[None]:
-    """End a run whose loss was not finite with a message that names the rows."""
+def naming_the_cause(
+    model: Backbone, task: Task, collator: Collator, ranks: Ranks
+) -> Iterator[None]:
+    """End a run whose loss was not finite, or that makes no update, with a message on why."""
     try:
         yield
     except NotFinite as error:
@@ -53,8 +66,27 @@ def naming_rows(model: Backbone, task: Task, collator: Collator, ranks: Ranks) -
         rows = "; ".join(collator.examples.where(index) for index in bad)
         raise RunFailed(
             f"the loss or gradient of {what} is not finite, for {rows}. {UNHARMED} Resume with "
-            "--skip-bad-rows to get past such rows, or with --precision bf16 or fp32"
+            f"--skip-bad-rows to get past such rows{or_wider(ranks)}"
         ) from None
+    except NoUpdates as error:
+        if error.overflowed:
+            cause = f"the gradients overflow in fp16. Resume with {wider_precision(ranks)}"
+        elif error.bad_row:
+            cause = f"every row was skipped, such as {error.bad_row}"
+        else:
+            cause = task.why_no_gradient
+        steps = "the only step" if error.steps == 1 else f"{error.steps} steps in a row"
+        raise RunFailed(f"no weight has changed in {steps}, since {cause}") from None
+
+
+def wider_precision(ranks: Ranks) -> str:
+    if ranks.dtype == torch.float16 and machine.has_bf16(ranks.device):
+        return "--precision bf16"
+    return "--precision fp32"
+
+
+def or_wider(ranks: Ranks) -> str:
+    return "" if ranks.dtype == torch.float32 else f", or with {wider_precision(ranks)}"
 
 
 def without_culprits(
@@ -102,7 +134,7 @@ def culprits(
         rows = list(dict.fromkeys(collator.examples.where(index) for index in everyones))
         raise RunFailed(
             f"the loss or gradient norm of {what} is not finite, and no single row is the cause. "
-            f"{UNHARMED} Resume with a lower --lr, or with --precision bf16 or fp32. The step had "
+            f"{UNHARMED} Resume with a lower --lr{or_wider(ranks)}. The step had "
             f"{'; '.join(rows[: check.LISTED])}"
         )
     return found

@@ -52,6 +52,7 @@ class Progress:
             "epoch_tokens": self.epoch_tokens,
             "skipped": self.stats["skipped"],
             "shortened": self.stats["shortened"],
+            "skipped_updates": self.stats["skipped updates"],
             "real_positions": self.stats["real positions"],
             "positions": self.stats["positions"],
             "by_stream": self.by_source(max(sources, default=-1) + 1),
@@ -73,6 +74,7 @@ class Progress:
         self.epoch_loss = saved["epoch_loss"]
         self.epoch_tokens = saved["epoch_tokens"]
         self.stats = Counter(skipped=saved["skipped"], shortened=saved["shortened"])
+        self.stats["skipped updates"] = saved.get("skipped_updates", 0)  # since format 3
         self.stats["real positions"] = saved.get("real_positions", 0)
         self.stats["positions"] = saved.get("positions", 0)
         for number, count in enumerate(saved.get("by_stream", [])):

@@ -5,7 +5,7 @@ import shlex
 import sys
 import warnings
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -102,9 +102,10 @@ def refuse_another_run(
 ) -> None:
     before, now = saved["settings"], flags.settings(args)
     fixed = [*FIXED, *(FIXED_FOR_LORA if args.use_lora else ()), *task_flags]
-    differences = [
-        change(key, before.get(key), now[key]) for key in fixed if before.get(key) != now[key]
-    ]
+    differences = []
+    for key in fixed:
+        if without_folder(before.get(key)) != without_folder(now[key]):
+            differences.append(change(key, before.get(key), now[key]))
     for key, value in identity.items():
         if saved["identity"][key] == value:
             continue
@@ -143,14 +144,20 @@ def replay(scheduler: LRScheduler, steps: int) -> None:
             scheduler.step()
 
 
-def changed_flags(args: Namespace, saved: dict[str, Any], global_batch: int) -> list[str]:
+def changed_flags(
+    args: Namespace, saved: dict[str, Any], global_batch: int, among: Collection[str] | None = None
+) -> list[str]:
     if not saved:
         return []
     before = saved["settings"] | {"global_batch_size": saved["progress"]["global_batch"]}
     now = flags.settings(args) | {"global_batch_size": global_batch}
-    return [
-        change(key, before[key], now[key]) for key in now if before.get(key, now[key]) != now[key]
-    ]
+    keys = [key for key in now if key in before and (among is None or key in among)]
+    return [change(key, before[key], now[key]) for key in keys if before[key] != now[key]]
+
+
+def without_folder(setting: Any) -> Any:
+    """The file of a FILE.py:FUNCTION may move."""
+    return os.path.basename(setting) if ".py:" in str(setting) else setting
 
 
 def change(key: str, before: Any, now: Any) -> str:

@@ -4,16 +4,18 @@ docs/serving.md says what each server reads.
 """
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import safe_open
 from transformers import PreTrainedModel
 
 from vlm_ddp.dataset.rows import records
 from vlm_ddp.inputs import PromptEncoder, chat_defaults
 from vlm_ddp.inputs.chat import ChatEncoder
+from vlm_ddp.nets.loading import expert_layout
 from vlm_ddp.util.checkpoint_format import read_json
 from vlm_ddp.util.checkpoint_info import Info
 
@@ -57,6 +59,11 @@ def limits(encoder: PromptEncoder, info: Info, dtype: torch.dtype) -> list[str]:
             "--max-pixels made this model's tiles smaller, and vLLM and llama.cpp take only "
             "whole ones. Use `transformers serve`."
         )
+    elif isinstance(tile, dict) and has_one_tile(encoder.processor.image_processor):
+        found.append(
+            "llama.cpp puts a blank line before an image of one tile, which changes some answers. "
+            f"For llama.cpp, train with --image-size {2 * tile['longest_edge']} or more."
+        )
     if any(question.schema for question in records.trained_questions(info)):
         found.append(
             "A server doesn't hold JSON to the trained keys and types, as evaluate.py and "
@@ -73,6 +80,13 @@ def limits(encoder: PromptEncoder, info: Info, dtype: torch.dtype) -> list[str]:
     return found
 
 
+def has_one_tile(image_processor: Any) -> bool:
+    is_larger = (
+        image_processor.size["longest_edge"] > image_processor.max_image_size["longest_edge"]
+    )
+    return not (is_larger and image_processor.do_image_splitting)
+
+
 def lacks_start_token(encoder: ChatEncoder) -> bool:
     """We can't add it to the chat template, or a plain call of the processor would give two."""
     text = encoder.render([{"role": "user", "content": [{"type": "text", "text": "x"}]}])
@@ -85,8 +99,10 @@ def write_defaults(folder: Path, encoder: PromptEncoder, info: Info) -> None:
     greedy = {"do_sample": False, "temperature": 0.0, "use_cache": True}
     update(folder / "generation_config.json", greedy | {"eos_token_id": sorted(encoder.stop)})
     keep_markup(folder, encoder)
-    if encoder.config.model_type == "qwen3_vl_moe":
-        transpose_experts(folder)
+    if encoder.config.model_type == expert_layout.MODEL_TYPE:
+        for file in folder.glob("model*.safetensors"):
+            expert_layout.transpose(file, file)
+    drop_absent_layers(folder)
     vision = read_json(folder / "config.json").get("vision_config") or {}
     if "default_output_length" in vision:  # vLLM sizes Gemma 4's images by this
         vision["default_output_length"] = encoder.processor.image_processor.max_soft_tokens
@@ -96,8 +112,20 @@ def write_defaults(folder: Path, encoder: PromptEncoder, info: Info) -> None:
         only_question = questions[0].text if len(questions) == 1 else ""
         file = folder / "chat_template.jinja"
         own = file.read_text(encoding="utf-8")
-        worded = chat_defaults.added(own, encoder.template, info.system, only_question)
+        speaker = speaker_before_images(encoder)
+        worded = chat_defaults.added(own, encoder.template, info.system, only_question, speaker)
         file.write_text(worded, encoding="utf-8")
+
+
+def speaker_before_images(encoder: ChatEncoder) -> str:
+    """Such as "User:", if the template puts a space after it before text but not before an image."""
+    text = {"type": "text", "text": "\0"}
+    before_text, _, _ = encoder.render([{"role": "user", "content": [text]}]).partition("\0")
+    with_image = encoder.render([{"role": "user", "content": [{"type": "image"}, text]}])
+    without_space = before_text.removesuffix(" ")
+    if with_image.startswith(before_text) or not with_image.startswith(without_space):
+        return ""
+    return re.split(r"[\s>]", without_space)[-1]
 
 
 def keep_markup(folder: Path, encoder: PromptEncoder) -> None:
@@ -127,19 +155,17 @@ def keep_markup(folder: Path, encoder: PromptEncoder) -> None:
         update(folder / "tokenizer.json", {"added_tokens": tokens})
 
 
-def transpose_experts(folder: Path) -> None:
-    """Qwen3-VL's are published with their inputs first, and vLLM takes only that.
-
-    `transformers` saves them the other way round. It reads both, and tells them apart by shape.
-    """
+def drop_absent_layers(folder: Path) -> None:
+    """A config may count a layer for speculative decoding whose tensors are gone. llama.cpp would
+    refuse the model for that."""
+    text_config = read_json(folder / "config.json").get("text_config") or {}
+    if not text_config.get("mtp_num_hidden_layers"):
+        return
     for file in folder.glob("model*.safetensors"):
-        tensors = load_file(file)
-        for name, tensor in tensors.items():
-            if ".experts." in name and tensor.shape[1] != tensor.shape[2]:
-                tensors[name] = tensor.transpose(1, 2).contiguous()
-        rewritten = file.with_suffix(".new")  # the other tensors are still mapped from `file`
-        save_file(tensors, rewritten, metadata={"format": "pt"})
-        rewritten.replace(file)
+        with safe_open(file, "pt") as stored:
+            if any(name.startswith("mtp.") for name in stored.keys()):  # noqa: SIM118
+                return
+    update(folder / "config.json", {"text_config": text_config | {"mtp_num_hidden_layers": 0}})
 
 
 def update(file: Path, changes: dict[str, Any]) -> None:

@@ -67,9 +67,12 @@ class Wandb:
 
 
 def has_wandb_key() -> bool:
+    import wandb
     from requests.utils import get_netrc_auth
 
-    host = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
+    settings = wandb.Settings(silent=True)
+    settings.update_from_system_settings()  # a login to a private server has stored its address
+    host = os.environ.get("WANDB_BASE_URL") or settings.base_url
     return bool(
         os.environ.get("WANDB_API_KEY")
         or os.environ.get("WANDB_IDENTITY_TOKEN_FILE")

@@ -1,6 +1,7 @@
 """Compare two records value by value. A value counts only if it is exactly right."""
 
 from collections import Counter
+from itertools import zip_longest
 from typing import Any
 
 from vlm_ddp.dataset.rows.cells import as_list
@@ -12,6 +13,7 @@ type Counts = Counter[tuple[str, str]]
 # "invented": the document has no such value. "missed": it has. "absent": rightly left empty.
 OUTCOMES = ("right", "wrong", "invented", "missed", "absent")
 MISTAKES = ("wrong", "invented", "missed")
+UNREADABLE = object()  # an answer that had to be JSON and isn't. It equals no value, and is one
 
 
 def compare(predicted: Any, expected: Any, field: str = "") -> Counts:
@@ -57,7 +59,7 @@ def compare_lists(predicted: list[Any], expected: list[Any], field: str) -> Coun
     """Items are paired by likeness. So one missed line doesn't make all later ones wrong, and a
     price counts only beside its own item."""
     compared = {
-        (p, e): compare(ours, theirs, field)
+        (p, e): compare_items(ours, theirs, field)
         for p, ours in enumerate(predicted)
         for e, theirs in enumerate(expected)
     }
@@ -67,6 +69,18 @@ def compare_lists(predicted: list[Any], expected: list[Any], field: str) -> Coun
         counts.update(compared[p, pairs[p]] if p in pairs else compare(ours, None, field))
     for e in sorted(set(range(len(expected))) - set(pairs.values())):
         counts.update(compare(None, expected[e], field))
+    return counts
+
+
+def compare_items(predicted: Any, expected: Any, field: str) -> Counts:
+    """A list within a list is a table's row, in which a value's place says what it is."""
+    if not all(
+        isinstance(one, list) and not is_single(one, field) for one in (predicted, expected)
+    ):
+        return compare(predicted, expected, field)
+    counts: Counts = Counter()
+    for ours, theirs in zip_longest(predicted, expected):
+        counts.update(compare_items(ours, theirs, field))
     return counts
 
 

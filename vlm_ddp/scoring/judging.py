@@ -24,28 +24,32 @@ def judge(line: Line, example: Example) -> None:
     line["correct"] = bool(line["exact_match"])
 
     reference = max(example.answers, key=lambda one: Levenshtein.normalized_similarity(text, one))
-    judge_boxes(line, reference)
+    has_boxes = boxes.are_expected(example.question, reference)
+    # Where a page has nothing to find, a box that the model draws counts against it.
+    if has_boxes or boxes.are_expected(example.question, text):
+        judge_boxes(line, reference if has_boxes else "")
     if is_record(example):
         judge_record(line, example)
-    elif is_long_text(reference) and example.question != CAPTION_PROMPT:  # has many right answers
-        line["suited_metric"] = "cer"
-        ours, theirs = " ".join(text.split()), " ".join(reference.split())
+    elif is_long_text(reference, has_boxes) and example.question != CAPTION_PROMPT:
+        line["suited_metric"] = "cer"  # but a caption has many right answers
+        ours, theirs = metrics.collapsed(text), metrics.collapsed(reference)
         line["characters"] = {"edits": Levenshtein.distance(ours, theirs), "expected": len(theirs)}
 
 
 def judge_boxes(line: Line, reference: str) -> None:
-    predicted, expected = boxes.find(line["prediction"]), boxes.find(reference)
-    if predicted or expected:
-        right = boxes.count_right(predicted, expected)
-        line["boxes"] = {"right": right, "predicted": len(predicted), "expected": len(expected)}
-        line["correct"] = right == len(predicted) == len(expected)
+    text = line["prediction"]
+    predicted, expected = boxes.find(text), boxes.find(reference)
+    right = boxes.count_right(predicted, expected)
+    line["boxes"] = {"right": right, "predicted": len(predicted), "expected": len(expected)}
     if expected:
         line["suited_metric"] = "box_f1"
+        says_the_same = boxes.other_words(text) == boxes.other_words(reference)
+        line["correct"] = says_the_same and right == len(predicted) == len(expected)
 
 
-def is_long_text(text: str) -> bool:
+def is_long_text(text: str, has_boxes: bool) -> bool:
     """Boxes with their labels are no long text, but boxes with their paragraphs are."""
-    count = len(boxes.find(text))
+    count = len(boxes.find(text)) if has_boxes else 1
     return len(text) >= LONG_TEXT * max(count, 1)
 
 
@@ -59,17 +63,22 @@ def is_record(example: Example) -> bool:
     return isinstance(value, dict)
 
 
-def as_record(text: str, example: Example) -> Any:
-    if not example.field:
-        return schemas.parse(text)
-    return {example.field: schemas.parse(text) if example.schema else text}
+def as_record(text: str, example: Example, unreadable: Any) -> Any:
+    """A field's answer is a record of that one field. There an empty answer is a missing value."""
+    if example.field and not (example.schema and text):
+        return {example.field: text}
+    value = schemas.parse(text)
+    if value is None and text != "null":
+        value = unreadable
+    return {example.field: value} if example.field else value
 
 
 def compare(text: str, example: Example) -> fields.Counts:
     """With the best of the accepted answers."""
-    predicted = as_record(text, example)
-    compared = [fields.compare(predicted, as_record(one, example)) for one in example.answers]
-    return max(compared, key=fields.f1)
+    predicted = as_record(text, example, fields.UNREADABLE)
+    # A label such as "n/a" in a column of numbers stays the text that it is.
+    accepted = [as_record(one, example, one) for one in example.answers]
+    return max((fields.compare(predicted, one) for one in accepted), key=fields.f1)
 
 
 def field_f1(text: str, example: Example) -> float:
@@ -81,6 +90,9 @@ def field_f1(text: str, example: Example) -> float:
 
 def judge_record(line: Line, example: Example) -> None:
     counts = compare(line["prediction"], example)
+    if line["cut_off"] and example.schema and fields.f1(counts) == 1:
+        # What was dropped to close its brackets was the start of a value that isn't there.
+        counts[example.field, "invented"] += 1
     line["suited_metric"] = "field_f1"
     line["field_f1"] = fields.f1(counts)
     line["correct"] = line["field_f1"] == 1
@@ -91,4 +103,5 @@ def judge_record(line: Line, example: Example) -> None:
     expected = schemas.parse(example.answers[0])
     for name, cell in line.get("fields", {}).items():  # of one JSON answer
         value = expected.get(name) if isinstance(expected, dict) else None
-        cell["correct"] = fields.f1(fields.compare(cell["value"], value, name)) == 1
+        is_same = fields.f1(fields.compare(cell["value"], value, name)) == 1
+        cell["correct"] = is_same and not cell["cut_off"]

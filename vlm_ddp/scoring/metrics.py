@@ -1,6 +1,7 @@
 """The metrics of short answers, and means over lines of predictions."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
@@ -20,8 +21,13 @@ SPELLINGS = {
 }
 
 
+def collapsed(text: str) -> str:
+    """With single spaces, and one spelling of ü, which Unicode can also write as u and two dots."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
 def normalise(text: str) -> str:
-    return " ".join(text.lower().split())
+    return collapsed(text.lower())
 
 
 def anls(prediction: str, answers: Sequence[str]) -> float:

@@ -79,7 +79,7 @@ def write_for_evaluation(
     path: Path, title: str, name: str, scores: Scores, score_names: Sequence[str]
 ) -> None:
     sections = [section(name, scores.examples, scores.predictions, [], score_names)]
-    html.write(path, "report.html", title=title, charts=[], sets=sections)
+    html.write(path, "report.html", title=title, charts=[], sets=sections, faults=scores.faults)
 
 
 def section(

@@ -4,7 +4,7 @@ import datetime
 import json
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -40,20 +40,14 @@ def show(scores: Scores) -> None:
 
 
 def write(
-    output: Path,
-    model: str,
-    source: str,
-    scores: Scores,
-    score_names: Sequence[str],
-    write_more: Callable[[Path, Scores], list[str]],
-) -> None:
-    with writing(output) as draft:
-        numbers = json.dumps(summary(scores, score_names), indent=1, ensure_ascii=False)
-        storage.write_text(draft / "metrics.json", numbers)
-        report.save_predictions(draft / "predictions.jsonl", scores.predictions)
-        report.write_for_evaluation(draft / "report.html", model, source, scores, score_names)
-        names = ["metrics.json", "predictions.jsonl", "report.html", *write_more(draft, scores)]
-    log.info(f"{scores.describe()}\nIn {output}: {', '.join(names)}")
+    folder: Path, model: str, source: str, scores: Scores, score_names: Sequence[str]
+) -> list[str]:
+    """Returns the names of the files."""
+    numbers = json.dumps(summary(scores, score_names), indent=1, ensure_ascii=False)
+    storage.write_text(folder / "metrics.json", numbers)
+    report.save_predictions(folder / "predictions.jsonl", scores.predictions)
+    report.write_for_evaluation(folder / "report.html", model, source, scores, score_names)
+    return ["metrics.json", "predictions.jsonl", "report.html"]
 
 
 def summary(scores: Scores, score_names: Sequence[str]) -> dict[str, Any]:
@@ -63,6 +57,7 @@ def summary(scores: Scores, score_names: Sequence[str]) -> dict[str, Any]:
     for name in score_names:
         found.setdefault(name, None)
     found["main_metric"] = scores.main() if scores.metrics else None
+    found["bad_rows"] = scores.faults
     found["intervals"] = scores.intervals()
     found["thresholds"] = confidence.thresholds(scores.held_out())
     found["calibration_error"] = confidence.calibration_error(scores.held_out())
@@ -80,13 +75,13 @@ def write_submission(path: Path, lines: list[Line]) -> None:
 
 
 @contextmanager
-def writing(output: Path) -> Iterator[Path]:
+def writing(output: Path, replaceable: Collection[str] = ()) -> Iterator[Path]:
     """Yield a place to write files. They then move into `output`, and their namesakes aside."""
     draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=output))
     try:
         yield draft
         names = sorted(file.name for file in draft.iterdir())
-        taken = [name for name in names if (output / name).exists()]
+        taken = [name for name in names if (output / name).exists() and name not in replaceable]
         if taken:
             aside = output / f"earlier-{datetime.datetime.now():%Y%m%d-%H%M%S-%f}"
             aside.mkdir()
@@ -94,6 +89,6 @@ def writing(output: Path) -> Iterator[Path]:
                 (output / name).rename(aside / name)
             log.info(f"Moved the earlier {', '.join(taken)} to {aside}.")
         for name in names:
-            (draft / name).rename(output / name)
+            (draft / name).replace(output / name)
     finally:
         storage.discard(draft)

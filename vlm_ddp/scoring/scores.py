@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vlm_ddp.dataset import Examples
 from vlm_ddp.scoring import confidence, totals
@@ -27,8 +27,11 @@ class Scores:
     predictions: list[Line]
     counts: Counter[str]  # the micro-batches' statistics
     examples: Examples
+    faults: dict[str, str] = field(default_factory=dict)  # the rows left out: where, and why
 
     def __post_init__(self) -> None:
+        for source in self.examples.sources:
+            self.faults = source.faults | self.faults
         if not self.main_metric:
             self.main_metric = totals.suited_metric(self.predictions)
             self.higher_is_better = self.main_metric not in totals.LOWER_IS_BETTER

@@ -5,47 +5,58 @@ import io
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from vlm_ddp.dataset import Examples, schemas
 from vlm_ddp.dataset.readers.json_rows import LAST_KEY_WINS
 from vlm_ddp.dataset.readers.sheets import ANSWER_SHEET, inert
 from vlm_ddp.dataset.rows import records
-from vlm_ddp.dataset.rows.columns import IMAGE_FOLDER, RESERVED, TO_CHECK, plain
+from vlm_ddp.dataset.rows.columns import IMAGE_FOLDER, NOT_ANSWERED, RESERVED, TO_CHECK, plain
 from vlm_ddp.scoring import answers
 from vlm_ddp.scoring.confidence import Cell
 from vlm_ddp.scoring.metrics import Line
+from vlm_ddp.scoring.scores import Scores
 from vlm_ddp.util import storage
 
 COLOURS = {"doubtful": "FFE28A", "cut off": "F4B6B0"}
+CELL_CHARACTERS = 32_767  # a workbook holds no more in a cell. The CSV file has them all
 
 
 @dataclass
 class Row:
     texts: dict[str, str]  # by header
     marks: dict[str, str] = field(default_factory=dict)  # of the cells that a person should check
+    note: str = ""  # why it has no answers
 
     def add(self, header: str, text: str, cell: Cell, min_confidence: float) -> None:
         self.texts[header] = text
-        if cell["cut_off"]:
+        if cell["cut_off"] or len(text) > CELL_CHARACTERS:
             self.marks[header] = "cut off"
         elif cell["confidence"] < min_confidence:
             self.marks[header] = "doubtful"
 
 
-def write(
-    folder: Path, examples: Examples, lines: list[Line], min_confidence: float, by_question: bool
-) -> list[str]:
+def write(folder: Path, scores: Scores, min_confidence: float, by_question: bool) -> list[str]:
     """Returns the names of the files. With `by_question`, a field is headed by its question."""
+    examples, lines = scores.examples, scores.predictions
     if by_question:
         lines = [line | {"field": ""} for line in lines]
-    rows = as_rows(examples, lines, min_confidence)
+    (source,) = examples.sources
+    by_document = as_rows(examples, of_whole_documents(examples, lines), min_confidence)
+    for number in unanswered(scores, set(by_document)):
+        why = scores.faults.get(source.where(number), "its turn has not come yet")
+        by_document[number] = [Row(place_of(source.rows[number]), note=f"{NOT_ANSWERED}: {why}")]
+    rows = [row for number in sorted(by_document) for row in by_document[number]]
+
     headers = list(dict.fromkeys(header for row in rows for header in row.texts))
-    if any("confidence" in line for line in lines):
+    if any("confidence" in line for line in lines) or any(row.note for row in rows):
         headers += [TO_CHECK, IMAGE_FOLDER]
     table = [headers]
     for row in rows:
         marks = "; ".join(f"{records.field_name(name)}: {why}" for name, why in row.marks.items())
-        texts = row.texts | {TO_CHECK: marks, IMAGE_FOLDER: examples.sources[0].reading.root}
+        texts = row.texts | {TO_CHECK: row.note or marks, IMAGE_FOLDER: source.reading.root}
         table.append([texts.get(header, "") for header in headers])
     table = [list(map(inert, texts)) for texts in table]
 
@@ -55,8 +66,26 @@ def write(
     return ["answers.csv", "answers.xlsx"]
 
 
-def as_rows(examples: Examples, lines: list[Line], min_confidence: float) -> list[Row]:
-    """A row for each document, and a column for each field or question.
+def of_whole_documents(examples: Examples, lines: list[Line]) -> list[Line]:
+    """A document with only some of its answers would seem to have no value for the others."""
+    numbers = examples.index["row"]
+    lacking = set(np.delete(numbers, [line["index"] for line in lines]).tolist())
+    return [line for line in lines if numbers[line["index"]] not in lacking]
+
+
+def unanswered(scores: Scores, answered: set[int]) -> list[int]:
+    """The numbers of the documents that are bad, or still to come."""
+    (source,) = scores.examples.sources
+    bad = {number for number in range(len(source.rows)) if source.where(number) in source.faults}
+    return sorted((bad | set(scores.examples.index["row"].tolist())) - answered)
+
+
+def place_of(asked: dict[str, Any]) -> dict[str, str]:
+    return {"image": file_cell(asked["image"]), "page": str(asked["page"])}
+
+
+def as_rows(examples: Examples, lines: list[Line], min_confidence: float) -> dict[int, list[Row]]:
+    """By the document's number: a row, with a column for each field or question.
 
     If a header would be read back as another question, as "Total" would, each answer gets a row.
     """
@@ -68,24 +97,24 @@ def as_rows(examples: Examples, lines: list[Line], min_confidence: float) -> lis
     as_columns = distinct and all(records.field_question(asked) == asked for asked in questions)
     typed = typed_fields(examples, answered)
 
-    rows: dict[int, Row] = {}
+    rows: dict[int, list[Row]] = {}
     for line in lines:
         number = int(examples.index["row"][line["index"]])
-        asked = examples.source(line["index"]).rows[number]
-        place = {"image": file_cell(asked["image"]), "page": str(asked["page"])}
+        place = place_of(examples.row(line["index"]))
         if "scores" in line:
-            row = rows.setdefault(number, Row(place))
+            (row,) = rows.setdefault(number, [Row(place)])
             for name, score in line["scores"].items():
                 row.texts[f"{name} score" if name in ANSWER_SHEET else name] = str(score)
         elif as_columns:
-            row = rows.setdefault(number, Row(place))
+            (row,) = rows.setdefault(number, [Row(place)])
             for name, cell in answers.as_cells(line, line["question"]).items():
                 text = text_of(cell, line, name in typed)
                 row.add(header_of(name, name in typed), text, cell, min_confidence)
         else:
-            rows[line["index"]] = row = Row(place | {"question": line["question"]})
+            row = Row(place | {"question": line["question"]})
             row.add("answer", line["prediction"], line, min_confidence)
-    return list(rows.values())
+            rows.setdefault(number, []).append(row)
+    return rows
 
 
 def typed_fields(examples: Examples, lines: list[Line]) -> set[str]:
@@ -137,9 +166,11 @@ def write_csv(path: Path, table: list[list[str]]) -> None:
 def write_workbook(path: Path, table: list[list[str]], marks: list[list[str | None]]) -> None:
     """Every cell is text. Opening the CSV file, a spreadsheet would respell 007 and 1/2/2018."""
     from openpyxl import Workbook
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+    from openpyxl.cell.cell import WriteOnlyCell
     from openpyxl.styles import PatternFill
     from openpyxl.utils import get_column_letter
+
+    from vlm_ddp.dataset.readers import xlsx
 
     book = Workbook(write_only=True)
     sheet = book.create_sheet("answers")
@@ -150,8 +181,7 @@ def write_workbook(path: Path, table: list[list[str]], marks: list[list[str | No
     for texts, row_marks in zip(table, marks, strict=True):
         cells = []
         for text, mark in zip(texts, row_marks, strict=True):
-            legal = ILLEGAL_CHARACTERS_RE.sub("\ufffd", text.encode(errors="replace").decode())
-            cell = WriteOnlyCell(sheet, legal)
+            cell = WriteOnlyCell(sheet, xlsx.escaped(text))
             cell.data_type, cell.number_format = "s", "@"
             if mark:
                 cell.fill = PatternFill("solid", COLOURS[mark])

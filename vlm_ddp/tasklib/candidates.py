@@ -149,6 +149,7 @@ def carry_over(
     first.stats["skipped"] = sum(len(batch.indices) for batch in questions) - len(groups)
     for batch in questions:
         first.stats.update(batch.stats)
+        first.faults |= batch.faults
 
 
 def record(groups: list[Group], examples: Examples, run: Run, ranks: Ranks) -> dict[str, float]:

@@ -4,14 +4,18 @@ import dataclasses
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from vlm_ddp.dataset import Example, Examples, Options
 from vlm_ddp.dataset.rows import cells, conversations, formats
 from vlm_ddp.dataset.rows.columns import Reading, plain
 from vlm_ddp.dataset.rows.formats import Row
+from vlm_ddp.inputs import PromptEncoder
 from vlm_ddp.util.errors import BadRow
 
 SIDES = ("chosen", "rejected")
 ENDINGS = ("", "response", "messages")  # of the names of a side's column
+NO_PAIR = "it has no rejected answer"
 
 
 def with_parser(options: Options) -> Options:
@@ -23,6 +27,24 @@ def with_parser(options: Options) -> Options:
 
 def has_pairs(examples: Examples) -> bool:
     return any(examples.example(index).rejected is not None for index in range(len(examples)))
+
+
+def bad_pairs(examples: Examples, encoder: PromptEncoder, trains: bool) -> dict[int, str]:
+    """The rows' usual check sees only the chosen answer."""
+    faults = {}
+    index = examples.index.copy()  # as it would be with the rejected answers
+    for number, example in examples.readable(np.arange(len(examples))).items():
+        if example.rejected is not None:
+            index["answer_bytes"][number] += len(example.rejected.encode())
+        elif trains:
+            faults[number] = NO_PAIR
+    doubtful = np.flatnonzero(encoder.may_not_fit(index, examples.has_clips))
+    for number, example in examples.readable(doubtful).items():
+        try:
+            encoder.turns_that_fit(example.answered(example.rejected or ""))
+        except BadRow as error:
+            faults[number] = f"on its rejected side, {error}"
+    return faults
 
 
 def parse(named: dict[str, str], row: Any, reading: Reading) -> list[Example]:

@@ -45,18 +45,21 @@ class Reward:
         self.name = name
         self.skip_bad_rows = skip_bad_rows
         self.function = load(name) if name and is_own(name) else None
+        self.faults: dict[str, str] = {}  # of the last step: where, and why
 
     def __call__(self, prediction: str, examples: Examples, index: int) -> float | None:
         """None if the user's function fails. The run then saves and stops, as for any bad row."""
         try:
             return self.compute(prediction, examples, index)
         except BadRow as fault:
+            self.faults[examples.where(index)] = str(fault)
             if not self.skip_bad_rows:
                 stopping.request(f"{examples.where(index)}: {fault}")
             return None
 
     def of_groups(self, groups: list[Group], examples: Examples, ranks: Ranks) -> list[Group]:
         """Gives each candidate its reward. Returns the groups in which all have one."""
+        self.faults = {}
         values = [[self(one.text, examples, one.index) for one in group] for group in groups]
         if ranks.tensor_parallel > 1:  # these ranks must train alike, whatever the function does
             values = ranks.gather(values)[ranks.data_rank]

@@ -14,7 +14,7 @@ from typing import Any
 from vlm_ddp.util.checkpoint_info import Info
 from vlm_ddp.util.errors import UserError, first_line
 
-FORMAT = 2
+FORMAT = 3
 INFO = "vlm_ddp.json"  # for whoever loads the model: the format, the prompt, the base model
 STATE = "training.json"  # for a resume: the progress and the flags
 OPTIMIZER = "optimizer"

@@ -58,6 +58,7 @@ class Info:
     calibration: dict[str, Any] | None = None  # of the confidence
 
     # For the model card, which makes plain `transformers` answer as we do.
+    model_type: str = ""
     prompt: str | None = None
     two_stacks: bool | None = None
     stop_tokens: list[int] = field(default_factory=list)

@@ -1,5 +1,6 @@
 """Where the scripts are: beside this package in a clone or a copy, inside it once installed."""
 
+import filecmp
 import os
 import shutil
 from pathlib import Path
@@ -42,6 +43,17 @@ def sources() -> dict[Path, Path]:
             if not file.is_relative_to(PACKAGE / "scripts"):
                 places[file.relative_to(PACKAGE.parent)] = file
     return places
+
+
+def edited_in(folder: Path) -> list[Path]:
+    """If the folder is a copy of these scripts, the Python files in which it differs."""
+    if folder.resolve() == SCRIPTS or not (folder / "train_ddp.py").exists():
+        return []
+    ours = {place: file for place, file in sources().items() if place.suffix == ".py"}
+    new_tasks = {file.relative_to(folder) for file in folder.glob("tasks/**/*.py")} - ours.keys()
+    theirs = [place for place in ours if (folder / place).exists()]
+    edited = [place for place in theirs if not filecmp.cmp(folder / place, ours[place], False)]
+    return edited + sorted(new_tasks)
 
 
 def teaching() -> dict[Path, Path]:

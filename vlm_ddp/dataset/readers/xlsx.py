@@ -1,6 +1,7 @@
 """Read a workbook's cells as the text that Excel shows. Only this file knows openpyxl."""
 
 import datetime
+import re
 import warnings
 import zipfile
 import zlib
@@ -11,13 +12,17 @@ from typing import Any
 from xml.etree.ElementTree import iterparse
 
 import openpyxl
+from openpyxl.cell.text import Text
 from openpyxl.utils import range_boundaries
 from openpyxl.utils.datetime import from_excel
+from openpyxl.utils.escape import unescape
 
 from vlm_ddp.dataset.readers import cell_formats
 from vlm_ddp.util.errors import UserError, first_line
 
 ASIAN_DATES = {*range(27, 37), *range(50, 59), *range(71, 82)}  # built in, but unknown to openpyxl
+# Control characters but tabs and line feeds, and an underscore that looks like an escape's start.
+NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
 NO_RESULT = "its formula has no saved result; recalculate and save it in Excel or LibreOffice"
 
 
@@ -39,17 +44,37 @@ def read(path: Path) -> list[Sheet]:
         with warnings.catch_warnings(action="ignore"):  # of styles and drawings that it leaves out
             book = openpyxl.load_workbook(path, read_only=True, data_only=True)
             with closing(book):
-                return [read_sheet(worksheet) for worksheet in book.worksheets]
+                texts = shared_texts(book)
+                return [read_sheet(worksheet, texts) for worksheet in book.worksheets]
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, SyntaxError) as error:
         raise UserError(
             f"{path} is not an xlsx workbook: {first_line(error)}; save it as one, with no password"
         ) from None
 
 
-def read_sheet(worksheet: Any) -> Sheet:
+def shared_texts(book: Any) -> list[str]:
+    """openpyxl's own copy has lost the escapes that tell a typed _x000D_ from a line break."""
+    texts = []
+    for name in book._archive.namelist():
+        if name.lower().endswith("sharedstrings.xml"):
+            for _, element in iterparse(book._archive.open(name)):
+                if element.tag.endswith("}si"):
+                    texts.append(Text.from_tree(element).content)
+                    element.clear()
+    return texts
+
+
+def escaped(text: str) -> str:
+    """As Excel stores what XML can't hold. `unescape` is the inverse."""
+    return NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
+
+
+def read_sheet(worksheet: Any, texts: list[str]) -> Sheet:
     sheet = Sheet(worksheet.title, hidden=worksheet.sheet_state != "visible")
     if sheet.hidden:
         return sheet
+    if texts:
+        worksheet._shared_strings = texts
     worksheet.reset_dimensions()  # some programs state them wrongly, which would hide rows
     sheet.rows = [[shown(cell, sheet) for cell in row] for row in worksheet.iter_rows()]
     find_formulas_and_merges(worksheet, sheet)
@@ -84,7 +109,8 @@ def shown(cell: Any, sheet: Sheet) -> str:
     elif value is None:
         return ""
     elif isinstance(value, str):
-        return value.replace("_x000D_", "\r")  # as Excel escapes it
+        # An escape is a unit of UTF-16, so an emoji may come as two.
+        return unescape(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     elif isinstance(value, bool):
         return str(value).upper()
     else:

@@ -13,7 +13,14 @@ from typing import Any
 from vlm_ddp.dataset.example import IMAGE, Example, Media
 from vlm_ddp.dataset.rows import cells, conversations, donut, records
 from vlm_ddp.dataset.rows.cells import as_list, text
-from vlm_ddp.dataset.rows.columns import KNOWN_COLUMNS, Layout, Reading, plain, why_unsupported
+from vlm_ddp.dataset.rows.columns import (
+    KNOWN_COLUMNS,
+    NOT_ANSWERED,
+    Layout,
+    Reading,
+    plain,
+    why_unsupported,
+)
 from vlm_ddp.util.errors import BadRow
 
 type Row = dict[str, Any]
@@ -25,6 +32,9 @@ MARKED_QUESTIONS = ("instruction", "query", "input", "problem")
 
 
 def parse(row: Any, reading: Reading) -> list[Example]:
+    if reading.sheet and is_unanswered(row, reading.layout(tuple(row))):
+        reading.notes[f"rows are marked as {NOT_ANSWERED} and are empty, so they don't train"] += 1
+        return []
     values, images = by_role(row, reading)
     layout = reading.layout(tuple(row))
     check_unused(row, layout, reading)
@@ -64,6 +74,13 @@ def parse(row: Any, reading: Reading) -> list[Example]:
     if examples and len(examples[0].answers) > 1:
         reading.notes["rows list several answers: the first trains, and all count in scores"] += 1
     return examples
+
+
+def is_unanswered(row: Row, layout: Layout) -> bool:
+    """In the sheet of `evaluate.py`. Its empty cells don't say that the document has no values."""
+    is_marked = any(text(row[name]).startswith(NOT_ANSWERED) for name in layout.get("marks", ()))
+    answers = [*layout.get("fields", ()), *layout.get("answer", ())]
+    return is_marked and not any(text(row[name]) for name in answers)
 
 
 def by_role(row: Any, reading: Reading) -> tuple[Row, tuple[Media, ...]]:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import copy
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers as hf
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from vlm_ddp.inputs import chat_defaults
 from vlm_ddp.nets import families
-from vlm_ddp.nets.loading import downloads, microsoft_layout, mixed_precision
+from vlm_ddp.nets.loading import downloads, expert_layout, microsoft_layout, mixed_precision
 from vlm_ddp.nets.loading.downloads import SMALL_FILES, digest, weight_files
+from vlm_ddp.parallel import machine
 from vlm_ddp.util import checkpoint_format, storage
 from vlm_ddp.util.checkpoint_format import INFO, KEPT_BASE, STATE, read_info, read_json
 from vlm_ddp.util.checkpoint_info import Info
@@ -36,6 +38,7 @@ class ModelFiles:
     info: Info = field(default_factory=Info)
     converted: bool = False  # `folder` was made in the cache, and can be made again from `name`
     revision: str | None = None  # the commit on the Hub
+    loaded_from: Path | None = None  # see `share_among_ranks`
 
     @property
     def root(self) -> ModelFiles:
@@ -49,6 +52,22 @@ class ModelFiles:
     @property
     def public_name(self) -> str:
         return Path(self.name).name if Path(self.name).is_absolute() else self.name
+
+    @property
+    def answers_in_text(self) -> bool:
+        """It has no head for scores, and no tokenizer of clips."""
+        return not any(self.folder.glob("task_*")) and families.takes_images(self.config())
+
+    def precision(self, wanted: str) -> str:
+        """For a value of --precision. `auto` must not pick a format in which this overflows."""
+        if wanted == "auto" and self.config().model_type in families.OVERFLOW_FP16:
+            return machine.AUTO_WITHOUT_FP16
+        return wanted
+
+    def share_among_ranks(self) -> None:
+        """Weights that `transformers` changes as it loads them are not mapped from their files."""
+        if expert_layout.is_published(self.folder, self.config()):
+            self.loaded_from = expert_layout.as_held(self.folder)
 
     def with_base(self) -> list[ModelFiles]:
         return [self, self.base] if self.base else [self]
@@ -222,7 +241,7 @@ def load(
             return net
     try:
         net, report = kind.from_pretrained(
-            files.folder,
+            files.loaded_from or files.folder,
             dtype=dtype,
             trust_remote_code=False,
             output_loading_info=True,
@@ -238,7 +257,26 @@ def load(
     missing = [name for name in report["missing_keys"] if not name.startswith(optional)]
     misshapen = [name for name, *_ in report["mismatched_keys"]]
     refuse_missing(files.name, missing + misshapen)
+    net.unloaded = unloaded_tensors(net, files.folder)
     return net
+
+
+def unloaded_tensors(net: hf.PreTrainedModel, folder: Path) -> dict[str, Tensor]:
+    """Those that the model's class passes over, such as Qwen3.5's layer for speculative decoding.
+
+    A server may need them, so `save` writes them again.
+    """
+    patterns = net._keys_to_ignore_on_load_unexpected or ()
+    loaded = net.state_dict()
+    tensors = {}
+    for file in weight_files(folder):
+        if file.suffix != ".safetensors":
+            continue
+        with safe_open(file, "pt") as stored:
+            for name in set(stored.keys()) - loaded.keys():
+                if any(re.search(pattern, name) for pattern in patterns):
+                    tensors[name] = stored.get_tensor(name)
+    return tensors
 
 
 def grow_vocabulary(net: hf.PreTrainedModel, rows: int) -> None:
@@ -258,7 +296,7 @@ def save(
     dtype: torch.dtype = torch.float32,
 ) -> None:
     net.generation_config = greedy_decoding(net, info.max_new_tokens or 128)
-    net.save_pretrained(folder, state_dict=tensors)
+    net.save_pretrained(folder, state_dict=getattr(net, "unloaded", {}) | tensors)
     # Without a dtype here, loading would round trained weights to that of a frozen first one.
     config = copy.deepcopy(net.config)
     for part in configs(config):

@@ -28,6 +28,7 @@ from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import named
 
 MAX_BYTES = 50 * 10**9
+MAX_UNWRITTEN = 2**28  # bytes that may wait on the device for a slow disk
 type Encode = Callable[[list[ImageInput]], list[Features]]
 
 
@@ -99,7 +100,8 @@ class FeatureCache:
         for number, features in zip(missing, encoded, strict=True):
             found[number] = features
             size = sum(tensor.nbytes + 256 for tensor in features.values())
-            if images[number].will_recur and is_repeatable and self.make_room(size):
+            is_wanted = images[number].will_recur and is_repeatable
+            if is_wanted and self.disk_keeps_up() and self.make_room(size):
                 self.unwritten[files[number]] = cloned(features)
                 self.writer.submit(self.write, files[number])
         return found
@@ -137,6 +139,11 @@ class FeatureCache:
         if self.device.type == "cuda":  # from pinned memory, the copy doesn't wait for the GPU
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor.clone()  # it is a view of the file
+
+    def disk_keeps_up(self) -> bool:
+        """If not, the image is encoded again when it next comes, and may be kept then."""
+        waiting = list(self.unwritten.values())  # at once, since the writer takes entries out
+        return sum(t.nbytes for features in waiting for t in features.values()) < MAX_UNWRITTEN
 
     def make_room(self, size: int) -> bool:
         """Evict what has been unused longest, but nothing that was used since this run began.

@@ -150,10 +150,14 @@ def grouped(kinds: Sequence[Hashable]) -> list[list[int]]:
 
 
 def trunk_of(paths: list[np.ndarray]) -> np.ndarray:
-    """Places that all of a tree's sequences begin with. Each keeps a token or more for its rest."""
+    """Places that all of a tree's sequences begin with.
+
+    Each keeps two tokens for its rest. For a single one, `transformers` would take the kernel for
+    decoding, which in flash-linear-attention has no backward pass.
+    """
     if len(paths) == 1:
         return paths[0][:0]
-    shared = min(common_length(paths[0], path[:-1]) for path in paths)
+    shared = min(common_length(paths[0], path[:-2]) for path in paths)
     return paths[0][: shared - shared % TRUNK_STEP]
 
 
