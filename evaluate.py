@@ -41,10 +41,7 @@ from vlm_ddp.scoring.unfinished import Unfinished, journal_folder
 from vlm_ddp.util import console
 from vlm_ddp.util.errors import UserError, one_line_errors
 
-USE_ITS_SCRIPTS = (
-    "These scripts lack that edit. Its run's folder has the ones that it trained with, under "
-    "scripts/. An edit reaches evaluate.py if it is in a method of `VLM`, such as `edit_layers`"
-)
+USE_ITS_SCRIPTS = "These scripts lack that edit in the methods of `VLM`, such as `edit_layers`"
 
 
 def score(
@@ -165,7 +162,7 @@ def evaluate(local_rank: int, world_size: int, job: Evaluation) -> int:
     # Only Python objects are exchanged here, so gloo is enough, also on GPUs.
     dist.init_process_group("gloo", rank=ranks.rank, world_size=world_size, timeout=timeout)
     model = task.load_model(job.weights, ranks, training=False)
-    edits.require(model, job.weights.info.edits, USE_ITS_SCRIPTS)
+    edits.require(model, job.weights.info, USE_ITS_SCRIPTS)
     if args.speed_ups:
         speed.speed_up(model, args.attention)
     if args.feature_cache and args.dataset and task.has_prompts:  # training may have filled it

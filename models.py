@@ -120,8 +120,7 @@ def load_for_training(
         choose_what_trains(model, args, new_tokens=vocabulary > 0)
     if vocabulary:
         trainable.check_new_tokens(net, vocabulary)
-    edits.apply(model, files.folder)  # calls `edit_layers`
-    edits.warn_of_absent(model, files.info.edits)
+    edits.apply(model, files.folder, trains=True)  # calls `edit_layers`
     return model.train()
 
 

@@ -64,6 +64,8 @@ def test_a_copy_runs_its_own_edits_and_is_never_overwritten(tiny, docs, tmp_path
     ]
     assert "my models" in subprocess.check_output(words, cwd=tmp_path / "mine", text=True)
     assert "my models" in next(tmp_path.glob("run/scripts/*/models.py")).read_text()
+    refused = vlm_ddp("train", "--help", cwd=tmp_path / "mine")
+    assert refused.returncode == 2 and "Run `python train_ddp.py` instead" in refused.stderr
     for name in ("lessons/no_sync.py", "docs/mask.png", "docs/changes/sgd.diff"):
         assert (tmp_path / "mine" / name).exists()
         assert not list(tmp_path.glob(f"run/scripts/*/{name}"))

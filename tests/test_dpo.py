@@ -306,3 +306,24 @@ def test_a_model_trained_on_pairs_of_records_still_knows_its_fields(
         assert step.examples.example(1).rejected == ""
     info = checkpoint_format.read_info(checkpoint_format.newest(tmp_path / "run")).to_json()
     assert list(info["schemas"][""]["properties"]) == ["total", "date"]
+
+
+@pytest.mark.parametrize("preview", [False, True])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"rejected": "word " * 3000}, "row 2: on its rejected side"),
+        ({"rejected": None, "chosen": None, "answer": "x"}, "row 2: it has no rejected answer"),
+    ],
+)
+def test_a_bad_pair_is_found_before_the_model_loads_and_by_the_preview(
+    tiny, docs, tmp_path, capsys, preview, change, cause
+):
+    rows = read_rows(write_pairs(tmp_path / "pairs", docs) / "train.jsonl")
+    rows[1] = {name: value for name, value in (rows[1] | change).items() if value}
+    words = (tiny("florence2"), write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "run")
+    words += ("--task", "dpo", "--no-validation", "--max-steps", 1)
+    words += ("--preview", tmp_path / "preview.html") if preview else ()
+    train(*words, status=2)
+    assert cause in capsys.readouterr().err and not (tmp_path / "run").exists()
+    train(*words, "--skip-bad-rows")

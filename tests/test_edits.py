@@ -1,6 +1,7 @@
 """What you edit is what trains: an edit takes effect, or the run stops and says why."""
 
 import copy
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -83,7 +84,7 @@ def test_an_edit_to_encode_images_trains_at_the_highest_level(tiny, docs, tmp_pa
     monkeypatch.setattr(VLM, "encode_images", halved)
     edited = train(tiny("smolvlm"), docs, tmp_path / "edited", *SHORT, "--sharing", "prefix")
     assert first_loss(edited) != approx(first_loss(plain), abs=1e-4)
-    assert "on both sides of the check: encode_images" in log_of(edited)
+    assert "Edits in effect: encode_images" in log_of(edited)
 
 
 @pytest.mark.parametrize("edit", [zero_half, keep_a_third, append_two])
@@ -305,6 +306,9 @@ def test_evaluate_the_api_and_the_export_honour_an_edit_or_say_that_they_cannot(
         vlm_ddp.load(folder)
     answers_of(folder, docs, tmp_path / "unedited", status=2)
     assert "These scripts lack that edit" in capsys.readouterr().err
+    train(tiny("smolvlm"), docs, folder, *SHORT, "--max-steps", 3, status=2)
+    (place,) = re.findall(r"A resume needs that edit.* in (scripts/\w+)", capsys.readouterr().err)
+    assert (folder / place / "models.py").exists()
     train(folder, docs, tmp_path / "second round", *SHORT)
     assert "This run goes on without that edit" in capsys.readouterr().out
     words = [str(folder), "--output", str(tmp_path / "merged")]
@@ -370,6 +374,55 @@ def test_a_weight_that_no_checkpoint_would_hold_is_refused(
     after_loading(monkeypatch, lambda model: model.net.add_module("gate", nn.Linear(2, 2)))
     train(tiny("smolvlm"), docs, tmp_path / "run", *more, status=2)
     assert "gate.weight would train, and no checkpoint would hold it" in capsys.readouterr().err
+
+
+def wrap_a_layer(self):
+    layer = self.net.get_decoder().layers[0]
+    layer.mlp = nn.Sequential(layer.mlp, nn.Linear(32, 32))
+
+
+def drop_a_layer(self):
+    del self.net.get_decoder().layers[-1]
+
+
+def halve_a_weight(self):
+    with torch.no_grad():
+        self.net.get_decoder().norm.weight.mul_(0.5)
+
+
+@pytest.mark.parametrize("edit", [wrap_a_layer, drop_a_layer, halve_a_weight])
+def test_an_edit_after_which_no_checkpoint_would_load_right_is_refused(
+    tiny, docs, tmp_path, monkeypatch, capsys, edit
+):
+    monkeypatch.setattr(VLM, "edit_layers", edit)
+    train(tiny("smolvlm"), docs, tmp_path / "run", status=2)
+    assert "`edit_layers` has " in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_another_edit_of_the_same_name_does_not_stand_in_for_trained_weights(
+    tiny, docs, tmp_path, monkeypatch, capsys
+):
+    def with_adapter(self):
+        layer = self.net.get_decoder().layers[0]
+        layer.adapter = nn.Linear(32, 32)
+        layer.mlp.register_forward_hook(lambda module, args, output: layer.adapter(output))
+
+    def halved(self):
+        layer = self.net.get_decoder().layers[0]
+        layer.mlp.register_forward_hook(lambda module, args, output: output / 2)
+
+    monkeypatch.setattr(VLM, "edit_layers", with_adapter)
+    folder = train(tiny("smolvlm"), docs, tmp_path / "run", *SHORT)
+    monkeypatch.setattr(VLM, "edit_layers", halved)
+    answers_of(folder, docs, tmp_path / "scores", status=2)
+    assert edits.OWN_WEIGHTS in capsys.readouterr().err
+
+
+def test_scoring_says_if_models_py_has_changed(tiny, docs, tmp_path, monkeypatch, capsys):
+    folder = train(tiny("smolvlm"), docs, tmp_path / "run", *SHORT)
+    monkeypatch.setattr(VLM, "edit_features", keep_a_third)
+    answers_of(folder, docs, tmp_path / "scores")
+    assert "models.py has changed since this model trained" in capsys.readouterr().out
 
 
 def test_without_speed_ups_every_layer_is_stock(tiny, docs, tmp_path, monkeypatch):

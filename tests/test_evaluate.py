@@ -6,6 +6,7 @@ import subprocess
 from html.parser import HTMLParser
 
 import pytest
+import support
 from support import FAMILIES, MAIN_FAMILIES, metrics, read_rows, run, script, train, write_rows
 
 import evaluate
@@ -232,3 +233,11 @@ def test_in_a_real_browser_users_text_stays_text(tiny, hostile, tmp_path):
                 timeout=120,
             )
         assert_text_stays_text(Page(tmp_path / "built.html"))
+
+
+def test_a_model_from_a_task_that_these_scripts_lack_is_scored_as_usual(tiny, docs, tmp_path):
+    checkpoint = train(tiny("smolvlm"), docs, tmp_path / "run", "--max-steps", 1) / "step_1"
+    expected = support.score(checkpoint, tmp_path, "--dataset", docs)
+    info = json.loads((checkpoint / "vlm_ddp.json").read_text())
+    (checkpoint / "vlm_ddp.json").write_text(json.dumps(info | {"task": "mine"}))
+    assert support.score(checkpoint, tmp_path, "--dataset", docs) == expected

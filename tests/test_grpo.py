@@ -1,6 +1,7 @@
 """`--task grpo`: its loss, its rewards and its logs. test_tasks.py has its ranks and resumes."""
 
 import json
+import re
 import shutil
 from statistics import fmean
 from unittest import mock
@@ -11,10 +12,12 @@ from safetensors.torch import load_file, save_file
 from samples import write_reward
 from steps import assert_same_step, reloaded, watch
 from support import (
+    ROOT,
     after_the_check,
     argv,
     assert_same_weights,
     fail_all_but_single_examples,
+    load_data,
     metrics,
     plain_inputs,
     read_rows,
@@ -186,7 +189,8 @@ def test_a_reward_gets_the_row_and_needs_no_answer(tiny, docs, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", rows)
     reward = write_reward(tmp_path, "return row['n'] + 10 * (row['question'] == 'Why?')")
     words = (*GRPO, "--reward", reward, "--val-dataset", data)
-    last = metrics(train(tiny("smolvlm"), data, tmp_path / "run", *words))[-1]
+    folder = train(tiny("smolvlm"), data, tmp_path / "run", *words, status=1)  # all are equal
+    *_, last = (row for row in metrics(folder) if "reward" in row)
     assert last["reward"] == last["rows_val_reward"] == 11.5
     assert last["grad_norm"] == 0
 
@@ -242,14 +246,14 @@ def test_a_failing_reward_stops_the_run_after_a_save(
 
 
 def test_skip_bad_rows_leaves_out_a_group_without_rewards(tiny, docs, tmp_path, capsys):
-    reward = write_reward(tmp_path, "return 1 / ('date' not in row['question'])")
+    reward = write_reward(tmp_path, "return len(prediction) / ('date' not in row['question'])")
     words = (*GRPO, *WHOLE_SET, "--epochs", 1, "--reward", reward, "--skip-bad-rows")
-    assert metrics(train(tiny("smolvlm"), docs, tmp_path / "run", *words))[-1]["reward"] == 1
+    assert metrics(train(tiny("smolvlm"), docs, tmp_path / "run", *words))[-1]["reward"] > 1
     assert "4 bad rows were skipped" in capsys.readouterr().out
 
 
 def test_a_row_that_samples_from_nan_is_named_and_can_be_skipped(tiny, docs, tmp_path, capsys):
-    """Only the word "~" reaches the broken embedding. All rewards are equal."""
+    """Only the word "~" reaches the broken embedding."""
     model = shutil.copytree(tiny("smolvlm"), tmp_path / "model")
     tensors = load_file(model / "model.safetensors")
     word = AutoTokenizer.from_pretrained(model).vocab["~"]
@@ -258,7 +262,12 @@ def test_a_row_that_samples_from_nan_is_named_and_can_be_skipped(tiny, docs, tmp
     asked = enumerate(["Who is it?", "~", "Why is it?"])
     rows = [{"image": str(docs / f"images/{n}.png"), "question": text} for n, text in asked]
     data = write_rows(tmp_path / "rows.jsonl", rows)
-    words = (*GRPO, "--reward", write_reward(tmp_path, "return 1"), "--use-lora")
+    words = (
+        *GRPO,
+        "--reward",
+        write_reward(tmp_path, "return sum(prediction.encode())"),
+        "--use-lora",
+    )
     words += ("--no-validation", "--max-new-tokens", 1, "--epochs", 1)
     train(model, data, tmp_path / "run", *words, status=1)
     assert "rows.jsonl, row 2." in capsys.readouterr().err
@@ -267,7 +276,8 @@ def test_a_row_that_samples_from_nan_is_named_and_can_be_skipped(tiny, docs, tmp
 
 
 def test_a_checkpoint_cannot_name_code(tiny, docs, tmp_path):
-    folder = train(tiny("smolvlm"), docs, tmp_path / "run", *GRPO, "--max-steps", 1)
+    training = (*GRPO, "--reward", write_reward(tmp_path))
+    folder = train(tiny("smolvlm"), docs, tmp_path / "run", *training, "--max-steps", 1)
     (tmp_path / "other.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nreward = len")
     for name, key in (("vlm_ddp.json", "task_flags"), ("training.json", "settings")):
         content = json.loads((folder / "step_1" / name).read_text())
@@ -275,7 +285,7 @@ def test_a_checkpoint_cannot_name_code(tiny, docs, tmp_path):
         (folder / "step_1" / name).write_text(json.dumps(content))
     words = ["--model", folder, "--dataset", docs, "--output", tmp_path / "scores"]
     run(list(map(str, words)), main=evaluate.main)
-    train(tiny("smolvlm"), docs, folder, *GRPO, "--max-steps", 2)
+    train(tiny("smolvlm"), docs, folder, *GRPO, "--max-steps", 2, status=2)
     assert not (tmp_path / "ran").exists()
 
 
@@ -294,3 +304,14 @@ def test_bad_flags(tiny, docs, tmp_path, monkeypatch, capsys, words, said):
     write_reward(tmp_path)
     train(tiny("smolvlm"), docs, tmp_path / "run", *GRPO, *words.split(), status=2)
     assert said in capsys.readouterr().err
+
+
+def test_the_reward_of_the_docs_takes_records(tiny, docs, tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/grpo.md").read_text(), re.S)
+    (tmp_path / "rewards.py").write_text(code)
+    row = {"image": str(docs / "images/0.png"), "answer": {"total": 9.5, "shop": "A", "due": None}}
+    _, _, examples = load_data(
+        tiny("smolvlm"), write_rows(tmp_path / "r.jsonl", [row]), "--no-validation"
+    )
+    reward = rewards.Reward(f"{tmp_path / 'rewards.py'}:close_total")
+    assert [reward.compute("9.25", examples, n) for n in range(3)] == [-0.25, -1, -1]

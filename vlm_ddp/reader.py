@@ -32,10 +32,7 @@ PRECISIONS = ("auto", "bf16", "fp16", "fp32")
 # As in `evaluate.py`, a batch also ends at this many questions or tokens.
 MOST_QUESTIONS = 128
 MOST_TOKENS = 16384
-PASS_ITS_CLASS = (
-    "To run it with the edit, import `models` from the scripts that it trained with, and pass "
-    "model_class=models.VLM. Its run's folder has them, under scripts/"
-)
+PASS_ITS_CLASS = "Import `models` from scripts that have that edit, and pass model_class=models.VLM"
 
 
 @dataclass
@@ -97,7 +94,7 @@ def load(
         files.download()
         dtype = machine.compute_dtype(files.precision(precision), device)
         backbone = pretrained.load_model(files, dtype, device, model_class=model_class)
-        edits.require(backbone, files.info.edits, PASS_ITS_CLASS)
+        edits.require(backbone, files.info, PASS_ITS_CLASS)
         if speed_ups:
             speed.speed_up(backbone)
         check, verdict = Check(backbone), files.info.sharing

@@ -15,6 +15,7 @@ from vlm_ddp.nets.changes import Change
 from vlm_ddp.nets.loading import adapters, downloads, model_files
 from vlm_ddp.nets.sharing import attention
 from vlm_ddp.util import scripts_folder
+from vlm_ddp.util.checkpoint_info import Info
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import UserError
 
@@ -91,18 +92,28 @@ def in_layers(model: Backbone) -> dict[str, list[Change]]:
     return found
 
 
-def require(model: Backbone, trained_with: list[str], advice: str) -> None:
-    """Refuse to answer without the edits that a checkpoint has trained with."""
-    missing = absent(model, trained_with)
+def require(model: Backbone, info: Info, advice: str) -> None:
+    """Refuse to go on without the edits that a checkpoint has trained with."""
+    place = f"Its run's folder has the scripts that it trained with, in {info.scripts or 'scripts'}"
+    missing = absent(model, info.edits)
     if missing:
-        raise UserError(f"{lacking(missing)}. {advice}")
+        raise UserError(f"{lacking(missing)}. {advice}. {place}")
+    has_edits = info.edits or in_methods(model)
+    if has_edits and info.models_checksum not in ("", models_checksum(model)):
+        log.warning(f"Note: models.py has changed since this model trained. {place}.")
 
 
-def warn_of_absent(model: Backbone, trained_with: list[str]) -> None:
-    """To train on without them may be the experiment."""
-    missing = absent(model, trained_with)
+def warn_of_absent(model: Backbone, info: Info) -> None:
+    """To start a new run without them may be the experiment."""
+    missing = absent(model, info.edits)
     if missing:
         log.warning(f"Note: {lacking(missing)}. This run goes on without that edit.")
+
+
+def models_checksum(model: Backbone) -> str:
+    """Of the file that defines the model's steps. A notebook has none."""
+    file = Path(model.edit_features.__code__.co_filename)
+    return downloads.digest([file]) if file.is_file() else ""
 
 
 def absent(model: Backbone, edits: list[str]) -> list[str]:
@@ -131,10 +142,13 @@ def lacking(edits: list[str]) -> str:
 # The weights that an edit adds, or makes train beside an adapter. They have a file of their own.
 
 
-def apply(model: Backbone, folder: Path) -> None:
+def apply(model: Backbone, folder: Path, trains: bool = False) -> None:
     """Call `edit_layers`, and load the weights that it adds from the checkpoint in `folder`."""
     before = {name: t.requires_grad for name, t in model.net.state_dict(keep_vars=True).items()}
+    weights = {name: (one, one._version) for name, one in model.net.named_parameters()}
     model.edit_layers()
+    if trains:
+        refuse_what_would_not_load(model, weights, before)
     model.set_level(model.level)
     for name, tensor in all_tensors(model).items():
         is_new = name not in before
@@ -147,6 +161,25 @@ def apply(model: Backbone, folder: Path) -> None:
         model_files.refuse_missing(str(folder / FILE), [name for name, _ in shapes[0] ^ shapes[1]])
         for name, tensor in wanted.items():
             tensor.data = saved[name].to(tensor.device)
+
+
+def refuse_what_would_not_load(
+    model: Backbone, weights: dict[str, tuple[Tensor, int]], trained: dict[str, bool]
+) -> None:
+    """A checkpoint loads into the library's layers first, and `edit_layers` runs on them again."""
+    now = dict(model.net.named_parameters(remove_duplicate=False))
+    for name, (weight, version) in weights.items():
+        if name not in now:
+            raise UserError(
+                f"`edit_layers` has moved or removed {name}, so no checkpoint of this run would "
+                "load. Leave each layer in its place, and wrap or skip it with a forward hook"
+            )
+        is_saved = trained[name] or not model.lora
+        if is_saved and (now[name] is not weight or weight._version != version):
+            raise UserError(
+                f"`edit_layers` has changed the weight {name}, and would do so again each time "
+                "that a checkpoint loads. Change it once, in `choose_what_trains` of models.py"
+            )
 
 
 def refuse_unsaved(model: Backbone) -> None:

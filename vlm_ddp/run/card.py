@@ -78,7 +78,7 @@ def for_servers(folder: Path, info: Info) -> dict[str, Any]:
 
 
 def vllm_dtype(stored: str, info: Info) -> str:
-    """vLLM's kernels for the delta rule refuse float32, and it refuses float16 where it overflows."""
+    """vLLM's kernels for the delta rule refuse float32, and some families overflow in float16."""
     if info.model_type.startswith("qwen3_5"):
         return "bfloat16"
     if stored == "float16" and info.model_type in families.OVERFLOW_FP16:

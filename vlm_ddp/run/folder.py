@@ -20,7 +20,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from vlm_ddp import flags
 from vlm_ddp.dataset import Examples, catalog, migration, revisions
 from vlm_ddp.dataset.ledger import Ledger
-from vlm_ddp.nets import Backbone, ModelFiles
+from vlm_ddp.nets import Backbone, ModelFiles, edits
 from vlm_ddp.parallel import Ranks, launch, sharding
 from vlm_ddp.run import (
     checkpoints,
@@ -38,6 +38,8 @@ from vlm_ddp.scoring import Scores
 from vlm_ddp.util import checkpoint_format, console, extras
 from vlm_ddp.util.checkpoint_info import Info, Verdict
 from vlm_ddp.util.console import log
+
+KEEP_THE_EDIT = "A resume needs that edit. Without it, start a new run from it with --model"
 
 
 class Run(Progress):
@@ -65,6 +67,7 @@ class Run(Progress):
         self.saved: dict[str, Any] = {}  # its state
         self.ledger = Ledger()  # the images that have trained, and the held-out ones
         self.own_weights: ModelFiles | None = None
+        self.earlier_info = Info()  # of the checkpoint that it resumes, or starts from
         self.stored_verdict: Verdict | None = None  # of the check at an earlier start
         self.migrated_flags: dict[str, Any] | None = None  # of a run that began in format 1
         if checkpoint:
@@ -72,7 +75,8 @@ class Run(Progress):
             self.load_json(self.saved["progress"])
             self.ledger = Ledger.read(checkpoint)
             self.own_weights = resuming.own_weights(args, checkpoint, self.saved)
-            self.stored_verdict = checkpoint_format.read_info(checkpoint).sharing
+            self.earlier_info = checkpoint_format.read_info(checkpoint)
+            self.stored_verdict = self.earlier_info.sharing
             self.migrated_flags = self.saved.get("migrated_flags")
 
     @property
@@ -139,6 +143,7 @@ class Run(Progress):
             self.identity["model"] = f"weights {start.fingerprint()}"
         self.identity["dataset"] = train_set.identity()
         if not self.checkpoint:
+            self.earlier_info = start.info
             return start
 
         must_match = dict(self.identity)
@@ -164,6 +169,12 @@ class Run(Progress):
     def start(self, ranks: Ranks, model: Backbone, train_set: Examples) -> None:
         """The first rank sets the folder up. The others learn its name, and must see it too."""
         args = self.args
+        if self.checkpoint:
+            edits.require(model, self.earlier_info, KEEP_THE_EDIT)
+        else:
+            edits.warn_of_absent(model, self.earlier_info)
+        self.info.scripts = housekeeping.scripts_name()
+        self.info.models_checksum = edits.models_checksum(model)
         if ranks.first:
             self.set_up_folder(ranks.world_size)
             self.validations.earlier = checkpoint_format.validated(self.folder)

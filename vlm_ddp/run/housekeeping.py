@@ -58,12 +58,17 @@ def tidy(folder: Path, source: Path, step: int, last_row: int, overwrite: bool) 
     storage.write_text(folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
 
 
+def scripts_name() -> str:
+    """Where a run's folder keeps the code as it is now."""
+    return f"scripts/{downloads.digest(list(scripts_folder.sources().values()))[:8]}"
+
+
 def record(folder: Path, args: Namespace, step: int, world_size: int, changes: list[str]) -> None:
     """The settings, the versions and the scripts. Never the environment, which holds tokens."""
     storage.write_text(
         folder / "config.yaml", yaml.safe_dump(flags.settings(args), sort_keys=False)
     )
-    copy = folder / "scripts" / downloads.digest(list(scripts_folder.sources().values()))[:8]
+    copy = folder / scripts_name()
     if not copy.exists():
         with storage.drafted(copy) as draft:
             scripts_folder.copy(draft)
@@ -73,7 +78,7 @@ def record(folder: Path, args: Namespace, step: int, world_size: int, changes: l
         "step": step,
         "world_size": world_size,
         "changes": changes,
-        "scripts": f"scripts/{copy.name}",
+        "scripts": scripts_name(),
         "versions": versions,
     }
     with (folder / "starts.jsonl").open("a") as file:

@@ -14,7 +14,12 @@ from vlm_ddp.util.console import log
 
 
 def describe_model(model: Backbone, verdict: Verdict) -> None:
-    log.info(f"Parameters that train: {trainable.summary(model.net, model.parts)}.")
+    summary = trainable.summary(model.net, model.parts)
+    beside = [w for name, w in model.named_parameters() if not name.startswith("net.")]
+    added = sum(weight.numel() for weight in beside if weight.requires_grad)
+    if added:
+        summary += f", and {added:,} that an edit has added"
+    log.info(f"Parameters that train: {summary}.")
     for line in (*speed.describe(model), *verdict.report):
         log.info(line)
 

@@ -118,7 +118,7 @@ def write_defaults(folder: Path, encoder: PromptEncoder, info: Info) -> None:
 
 
 def speaker_before_images(encoder: ChatEncoder) -> str:
-    """Such as "User:", if the template puts a space after it before text but not before an image."""
+    """Such as "User:", if a space follows it before text but not before an image."""
     text = {"type": "text", "text": "\0"}
     before_text, _, _ = encoder.render([{"role": "user", "content": [text]}]).partition("\0")
     with_image = encoder.render([{"role": "user", "content": [{"type": "image"}, text]}])

@@ -70,7 +70,8 @@ def has_wandb_key() -> bool:
     import wandb
     from requests.utils import get_netrc_auth
 
-    settings = wandb.Settings(silent=True)
+    folder = Path(os.environ.get("WANDB_CONFIG_DIR", "~/.config/wandb"))
+    settings = wandb.Settings(silent=True, settings_system=str(folder.expanduser() / "settings"))
     settings.update_from_system_settings()  # a login to a private server has stored its address
     host = os.environ.get("WANDB_BASE_URL") or settings.base_url
     return bool(

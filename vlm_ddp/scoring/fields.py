@@ -21,6 +21,9 @@ def compare(predicted: Any, expected: Any, field: str = "") -> Counts:
         return Counter([(field, outcome(predicted, expected))])
     if any(isinstance(one, list) and not is_single(one, field) for one in (predicted, expected)):
         return compare_lists(items(predicted, field), items(expected, field), field)
+    if predicted is UNREADABLE:  # it misses every value, and where there is none it invents one
+        missed = compare(None, expected, field)
+        return missed if f1(missed) < 1 else Counter([(field, "invented")])
     if not isinstance(predicted, dict | None) or not isinstance(expected, dict | None):
         return compare(predicted, None, field) + compare(None, expected, field)
     predicted, expected = predicted or {}, expected or {}

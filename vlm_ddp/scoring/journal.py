@@ -64,7 +64,7 @@ class Journal:
 
         found = []
         for entry in (entry for file in files for entry in whole_entries(file)):
-            wanted = Counter(entry["keys"])
+            wanted: Counter[int] = Counter(entry["keys"])
             # Its sums can't be parted, so a micro-batch counts only if all its examples are there.
             if all(len(unscored[key]) >= count for key, count in wanted.items()):
                 indices = [unscored[key].pop() for key in entry["keys"]]

@@ -39,6 +39,8 @@ class Info:
     base_model: str | None = None  # its base's name, if it loads a converted copy of that
     reference_scores: list[str] = field(default_factory=list)  # of DPO, by their names
     sharing: Verdict | None = None
+    scripts: str = ""  # the copy of the code in its run's folder
+    models_checksum: str = ""  # of models.py
 
     # How it is asked.
     prompt_template: str | None = None

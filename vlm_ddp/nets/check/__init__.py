@@ -76,9 +76,7 @@ class Check:
 
         verdict.edits = list(finding.edits)
         if verdict.edits:
-            verdict.report.append(
-                f"Edits that are on both sides of the check: {', '.join(verdict.edits)}."
-            )
+            verdict.report.append(f"Edits in effect: {', '.join(verdict.edits)}.")
         if verdict.unused:
             count, first = len(verdict.unused), verdict.unused[0]
             verdict.report.append(

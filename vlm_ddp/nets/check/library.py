@@ -55,8 +55,8 @@ class Library:
             else:  # but it may on another image, or once it has trained
                 found = [name for name in methods if not edits.asks_if_training(model, name)]
                 found += [name for name, undoing in layers.items() if not undoing]
-        if model.own_weights and not found:
-            found = [edits.OWN_WEIGHTS]
+        if model.own_weights:
+            found.append(edits.OWN_WEIGHTS)
         return Finding(why_whole, (*found, *self.unnamed))
 
     def stock_logits(self) -> tuple[Tensor, str]:
