@@ -4,6 +4,8 @@ import json
 import os
 import shlex
 import subprocess
+import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -21,12 +23,14 @@ from servers import (
     plain_request,
     serving,
 )
-from support import CHAT_FAMILIES, CORPUS, plain_inputs, read_rows, train
+from support import CHAT_FAMILIES, CORPUS, plain_inputs, read_rows, score, train
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+import data
 from vlm_ddp.dataset.example import IMAGE, Example
 from vlm_ddp.dataset.media.images import Picture
 from vlm_ddp.nets import random_models
+from vlm_ddp.scoring import fields, judging
 
 pytestmark = pytest.mark.slow
 WORDING = ("--prompt-template", "Say: {question}")
@@ -148,23 +152,65 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+def llama_server(merged, folder, runner=None):
+    """Converted and served by the commands on the export's card."""
+    python, source = setting("VLM_DDP_TEST_PYTHON"), Path(setting("VLM_DDP_TEST_LLAMA_CPP"))
+    (folder / "llama.cpp").symlink_to(source.resolve())
+    start = [python, "-c", runner] if runner else [python]
+    for _, *words in command(merged, "python", NAME=merged):
+        subprocess.run([*start, *words], cwd=folder, check=True)
+    files = {name: folder / name for name in ("model.gguf", "images.gguf")}
+    (words,) = command(merged, "llama-server", **files)
+    return serving(words[: words.index("--port")], folder / "log")
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    """(a real model's export, the test split's questions, evaluate.py's answers to them)"""
+    merged, records = Path(setting("VLM_DDP_TEST_EXPORT")), setting("VLM_DDP_TEST_RECORDS")
+    lines = score(
+        merged, tmp_path_factory.mktemp("scores"), "--dataset", records, "--split", "test"
+    )
+    examples = data.open_dataset(records, data.Options()).get("test")
+    asked = [examples.example(n) for n in range(len(examples))]
+    return merged.resolve(), asked, [line["prediction"] for line in lines]
+
+
+@pytest.mark.timeout(0)
+@pytest.mark.parametrize("server", ["transformers", "llama.cpp"])
+def test_a_real_model_scores_in_a_server_as_in_evaluate(real, tmp_path, monkeypatch, server):
+    merged, asked, ours = real
+    monkeypatch.delenv("OMP_NUM_THREADS")  # a real model needs every core
+    if server == "llama.cpp":
+        running = llama_server(merged, tmp_path)
+    else:
+        words = [Path(sys.executable).with_name("transformers"), "serve", merged]
+        running = serving(words, tmp_path / "log")
+
+    with running as url:
+        names = card_client(merged, url, asked[0].images[0].path)
+        names["LLAMA_CPP"] = server == "llama.cpp"
+        served = [names["ask"]([Image.open(one.images[0].path)], one.question) for one in asked]
+
+    def f1(texts):
+        return fields.f1(sum(map(judging.compare, texts, asked), Counter()))
+
+    equal = sum(map(str.__eq__, served, ours))
+    print(f"\n{server}: field F1 {f1(served):.3f} against {f1(ours):.3f}; {equal} answers equal")
+    assert f1(served) == pytest.approx(f1(ours), abs=0.02)
+
+
 @pytest.mark.parametrize("size", [32, 64], ids=["one tile", "several"])
 def test_llama_cpp_converts_and_serves_an_export_with_the_commands_on_its_card(
     docs, tmp_path, size
 ):
-    python, source = setting("VLM_DDP_TEST_PYTHON"), Path(setting("VLM_DDP_TEST_LLAMA_CPP"))
+    setting("VLM_DDP_TEST_LLAMA_CPP")
     base = random_models.write("smolvlm", tmp_path / "base", [*CORPUS, *["\n\n"] * 9])
     rows = read_rows(sheet := coloured(tmp_path))
     base = as_on_the_hub(base, tmp_path / "published")
     run = memorized(base, rows, tmp_path, *WORDING, "--image-size", size, "--lr", 0.015)
     merged = exported(run, tmp_path / "merged")
-    (tmp_path / "llama.cpp").symlink_to(source.resolve())
-    for _, *words in command(merged, "python", NAME=merged):
-        subprocess.run([python, "-c", WITH_OUR_TOKENIZER, *words], cwd=tmp_path, check=True)
-
-    files = {name: tmp_path / name for name in ("model.gguf", "images.gguf")}
-    (words,) = command(merged, "llama-server", **files)
-    with serving([*words[: words.index("--port")], "--threads", 1], tmp_path / "log") as url:
+    with llama_server(merged, tmp_path, WITH_OUR_TOKENIZER) as url:
         names = card_client(merged, url, rows[0]["image"])
         names["LLAMA_CPP"] = True
         served = [names["ask"]([Image.open(row["image"])], row["question"]) for row in rows]
