@@ -192,7 +192,8 @@ def evaluate(local_rank: int, world_size: int, job: Evaluation) -> int:
         with results.writing(unfinished.output, unfinished.own_files()) as draft:
             names = results.write(draft, args.model, source, scores, task.line_scores)
             names += task.write_files(draft, scores)
-        unfinished.journal.discard()
+        if not scores.faults:  # or, once they are repaired, the same command does only those
+            unfinished.journal.discard()
         console.log.info(f"{scores.describe()}\nIn {job.output}: {', '.join(names)}")
     elif ranks.first:
         results.show(scores)

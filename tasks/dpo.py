@@ -83,6 +83,7 @@ class Task(tasks.Task):
     remembered = ("beta",)
     full_lr = 1e-6
     lora_lr = 1e-5
+    why_no_gradient = "no pair has trained: its two sides are equal, or over the length limit"
     references: tuple[tuple[Examples, Tensor], ...] = ()  # of the run's sets that have pairs
 
     @staticmethod

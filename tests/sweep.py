@@ -69,7 +69,8 @@ def try_type(model: Path, dataset: Path, work: Path) -> Outcome:
         command(train_ddp.main, *lora, "--max-steps", 2)
         newest = checkpoint_format.newest(work / "lora")
         command(export.main, newest, "--output", work / "merged")
-        again = ["--model", work / "merged", "--run-name", "full", "--lr", 0, "--max-steps", 1]
+        again = ["--model", work / "merged", "--run-name", "full", "--max-steps", 1]
+        again += ["--lr", 1e-30]
         command(train_ddp.main, *common, *again, "--val-metrics", "loss")
     except Stopped as stop:
         status, printed = stop.args

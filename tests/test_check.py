@@ -74,6 +74,7 @@ def test_rows_over_the_length_limit_do_not_hide_the_images_from_the_check(tiny, 
     rows = [row | {"answer": f"{n} " * 200} for n in range(60)] + [row | {"answer": "x"}]
     dataset = write_rows(tmp_path / "rows.jsonl", rows)
     more = ("--max-length", 100, "--no-validation", "--max-steps", 1, "--skip-bad-rows")
+    more += ("--global-batch-size", len(rows))
     folder = train(tiny("smolvlm"), dataset, tmp_path / "run", *more)
     assert "Parameters that train: vision 7,824 of 7,824" in (folder / "train.log").read_text()
 
@@ -124,7 +125,7 @@ def test_a_change_to_the_package_is_kept_and_named(tiny, docs, tmp_path, monkeyp
     monkeypatch.setattr(image_features, "compute", without_deepstack)
     train(tiny("qwen3_vl"), docs, tmp_path / "run", *SHORT)
     printed = capsys.readouterr().out
-    assert "Sharing: prefix, checked" in printed and "the check: the code in vlm_ddp/" in printed
+    assert "Sharing: prefix, checked" in printed and "in effect: the code in vlm_ddp/" in printed
 
 
 def spoil_fused_lora(monkeypatch):

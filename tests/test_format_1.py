@@ -4,6 +4,7 @@ The checksums and the held-out images here were computed by that release, and ne
 """
 
 import json
+import re
 import shutil
 
 import openpyxl
@@ -223,7 +224,9 @@ def test_every_resume_holds_out_the_same_images(tiny, tmp_path, dataset, release
     log = (folder / "train.log").read_text()
     assert log.count("began in format 1") == 2
     assert log.count("now read differently") == (dataset != "pages.jsonl")
-    train(model, dataset, folder, "--use-lora", "--max-steps", 4, "--no-validation", status=2)
+    train(model, dataset, folder, "--use-lora", "--max-steps", 4, "--no-validation")
+    sizes = re.findall(r"Data: (\d+) questions", (folder / "train.log").read_text())
+    assert sizes[-1] == sizes[-2]  # what was held out still is
 
 
 def test_it_is_never_scored_on_what_it_trained_on(tiny, tmp_path, capsys):

@@ -161,7 +161,7 @@ def test_a_step_encodes_an_image_once_even_without_the_cache(tiny, docs, tmp_pat
 
 
 def test_the_log_and_the_report_show_the_candidates(tiny, docs, tmp_path):
-    words = (*GRPO, *WHOLE_SET, "--reward", write_reward(tmp_path, MIXED), "--lr", 0)
+    words = (*GRPO, *WHOLE_SET, "--reward", write_reward(tmp_path, MIXED), "--lr", 1e-30)
     folder = train(tiny("smolvlm"), docs, tmp_path / "run", *words)
     groups = read_rows(folder / "predictions/candidates.jsonl")
     shown = [one for group in groups for one in group["candidates"]]

@@ -83,3 +83,10 @@ def test_auto_never_picks_fp16_for_a_family_that_overflows(tiny, monkeypatch, fa
     assert machine.compute_dtype(precision, gpu) == getattr(torch, dtype)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     assert machine.compute_dtype(precision, gpu) == torch.bfloat16
+
+
+def test_a_rate_of_zero_is_refused_unless_a_part_has_its_own(tiny, docs, tmp_path, capsys):
+    words = (tiny("smolvlm"), docs, tmp_path / "run", "--max-steps", 1, "--lr", 0)
+    train(*words, status=2)
+    assert "--lr 0 would change no weight" in capsys.readouterr().err
+    train(*words, "--projector-lr", 1e-3)

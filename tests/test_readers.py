@@ -5,6 +5,7 @@ import datetime
 import json
 import os
 import zipfile
+from collections import Counter
 from decimal import Decimal
 
 import datasets
@@ -17,7 +18,7 @@ from PIL import Image
 from vlm_ddp.dataset import documents, sources
 from vlm_ddp.dataset.readers import cell_formats, files, sheets
 from vlm_ddp.dataset.sources import Options
-from vlm_ddp.scoring import sheet
+from vlm_ddp.scoring import Scores, sheet
 from vlm_ddp.util.errors import BadRow, UserError
 
 ROW = {"image": "a.png", "question": "Who?", "answer": "007"}
@@ -261,7 +262,7 @@ def test_a_sheet_of_answers_reads_back_as_it_was(tmp_path, questions):
         | {"field": "", "cut_off": n == 1, "confidence": n / 5}
         for n, answer in enumerate(answers)
     ]
-    sheet.write(tmp_path, asked, table, 0.5, by_question=True)
+    sheet.write(tmp_path, Scores({}, "", True, table, Counter(), asked, {}), 0.5, by_question=True)
     with (tmp_path / "answers.csv").open(encoding="utf-8-sig", newline="") as file:
         assert not any(cell.startswith("=") for row in csv.reader(file) for cell in row)
     back = sources.from_files([tmp_path / "answers.csv"], Options())

@@ -84,11 +84,12 @@ def test_no_held_out_document_trains_in_a_second_round(first, scans, tmp_path, w
     assert scored(second, path, "validation", tmp_path) == validation
 
 
-def test_the_files_of_a_split_are_held_out_from_later_rounds_too(tiny, scans, tmp_path):
+@pytest.mark.parametrize("more", [(), ("--no-validation",), ("--val-dataset", "demo")])
+def test_the_files_of_a_split_are_held_out_from_later_rounds_too(tiny, scans, tmp_path, more):
     (tmp_path / "set").mkdir()
     for name, numbers in {"train": range(4), "validation": (4, 5), "test": (6, 7)}.items():
         sheet(tmp_path / f"set/{name}.csv", scans, numbers)
-    model = train(tiny("smolvlm"), tmp_path / "set", tmp_path / "run", *QUICK)
+    model = train(tiny("smolvlm"), tmp_path / "set", tmp_path / "run", *QUICK, *more)
     everything = sheet(tmp_path / "all.csv", scans, range(9))
     assert totals(trained_examples(model, everything, "--no-validation")) == {0, 1, 2, 3, 8}
 
@@ -121,6 +122,31 @@ def test_dpo_on_flat_pairs_keeps_the_fields_and_adds_its_question(first, scans, 
     tuned = train(model, pairs, tmp_path / "dpo", "--task", "dpo", *QUICK, "--no-validation")
     values = vlm_ddp.load(tuned).extract(scans / "0.png").values
     assert list(values) == ["Company", "Total", "Who signed?"]
+
+
+def test_another_record_format_keeps_the_same_fields(first, scans, tmp_path):
+    model, *_ = first
+    path = sheet(tmp_path / "new.csv", scans, range(24, 28))
+    path.write_text(path.read_text().replace("Company", "company"))
+    as_json = ("--record-format", "json", "--no-validation")
+    answer = trained_examples(model, path, *as_json)[0].answers[0]
+    assert json.loads(answer) == {"Company": "Shop 0", "Total": "24"}
+
+    second = train(model, path, tmp_path / "second", *as_json, *QUICK)
+    back = ("--record-format", "questions", "--no-validation")
+    third = train(second, path, tmp_path / "third", *back, *QUICK)
+    for one in (second, third):
+        assert list(vlm_ddp.load(one).extract(scans / "0.png").values) == ["Company", "Total"]
+
+
+def test_an_empty_answer_in_the_sheet_with_a_row_for_each_question_trains(first, scans, tmp_path):
+    model, *_ = first
+    path = tmp_path / "answers.csv"
+    rows = [f"{scans / '30.png'},{cells}\n" for cells in ("What is the total?,,", "Read it.,x,")]
+    path.write_text("image,question,answer,to check\n" + "".join(rows))
+    for flags, answers in {(): [("",), ("x",)], ("--skip-empty-cells",): [("x",)]}.items():
+        examples = trained_examples(model, path, "--no-validation", *flags)
+        assert [example.answers for example in examples] == answers
 
 
 def test_a_system_prompt_is_inherited(tiny, scans, tmp_path):

@@ -135,7 +135,9 @@ def test_what_does_not_parse_is_wrong_also_where_the_label_is_empty(text, field,
 
 
 def test_a_value_that_was_cut_off_is_not_rightly_absent():
-    assert not judged("", "", field="n", schema={"type": ["array"]}, cut_off=True)["correct"]
+    line = judged("", "", field="n", schema={"type": ["array"]}, cut_off=True)
+    assert line["counts"] == {"n": {"invented": 1}}
+    assert not line["correct"] and line["anls"] == line["exact_match"] == 0
 
 
 def test_long_text_gets_a_character_error_rate_but_a_caption_does_not():

@@ -220,9 +220,11 @@ def test_a_stop_does_not_wait_for_a_long_batch_of_validation(tiny, docs, tmp_pat
     config["text_config"]["max_position_embeddings"] = 10**6
     (model / "config.json").write_text(json.dumps(config))
     tensors = load_file(model / "model.safetensors")
-    tensors["lm_head.weight"] *= 0  # so that it says the first token for ever
+    head = tensors["lm_head.weight"]
+    head[101] = -head[100]  # one of these two always wins, so no answer ends
+    head[:100] = head[102:] = 0
     save_file(tensors, model / "model.safetensors")
-    words = argv(model, docs, folder := tmp_path / "run", *more, "--lr", 0)
+    words = argv(model, docs, folder := tmp_path / "run", *more, "--lr", 1e-30)
     run([*words, "--max-steps", "1"], ranks=2)
     with launch.meeting_point():
         processes = start([*words, "--max-steps", "2", "--max-new-tokens", "900000"], 2)

@@ -65,9 +65,10 @@ def test_half_precision_with_activation_checkpointing_stays_close(
 
         monkeypatch.setattr(Sampling, "choose", blindly)
         one = like(tmp_path / "exact")
-    half = like(
-        tmp_path / "run", "--precision", precision, "--activation-checkpointing", "--num-workers", 1
-    )
+    more = ("--precision", precision, "--activation-checkpointing", "--num-workers", 1)
+    if precision == "fp16":  # its first updates may overflow, until the loss scale has come down
+        more += ("--max-steps", 10)
+    half = like(tmp_path / "run", *more)
     exact, rounded = metrics(one)[1], metrics(half)[1]
     assert rounded["train_loss"] == pytest.approx(exact["train_loss"], rel=0.05, abs=1e-6)
     # fp16's first step may overflow, and then has no norm. GRPO's loss is about zero.

@@ -12,7 +12,7 @@ import openpyxl
 import pytest
 import torch
 from PIL import Image
-from support import finish, noise, run, score, start, train, write_rows
+from support import FAMILIES, finish, noise, run, score, start, train, write_rows
 
 import evaluate
 import tasks
@@ -143,6 +143,11 @@ def test_a_bad_file_is_named_in_the_sheet_and_the_report_and_the_rest_is_answere
     assert "05.png" in (tmp_path / "report.html").read_text().partition("Left out")[2][:500]
     train(model, tmp_path / "answers.xlsx", tmp_path / "second", "--max-steps", 1)
 
+    noise(5).save(inbox / "05.png")
+    score(model, tmp_path, "--image", inbox)
+    assert f"Going on: {2 * FILES - 2} of {2 * FILES} answers" in capsys.readouterr().out
+    assert len(answered(tmp_path)) == FILES and not list(tmp_path.glob(".unfinished*"))
+
     for file in inbox.iterdir():
         file.write_bytes(b"")
     run(
@@ -152,6 +157,31 @@ def test_a_bad_file_is_named_in_the_sheet_and_the_report_and_the_rest_is_answere
         2,
     )
     assert f"nothing could be answered. {FILES} bad rows" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "gemma4", "internvl"])
+def test_a_sliver_spoils_no_other_document(tiny, tmp_path, family):
+    (inbox := tmp_path / "inbox").mkdir()
+    for name, size in {"a": (64, 48), "b": (3000, 2), "c": (1, 1000)}.items():
+        noise(0, size).save(inbox / f"{name}.png")
+    asking = ("--question", "Who?", "--max-new-tokens", 2)
+    score(tiny(family), tmp_path / "out", "--image", inbox, *asking)
+    assert [row["image"] for row in rows_of(tmp_path / "out")] == ["a.png", "b.png", "c.png"]
+
+    answers = vlm_ddp.load(tiny(family), max_new_tokens=2).ask(inbox, "Who?")
+    errors = [answer.error for (answer,) in answers]
+    assert errors.count(None) == len(answered(tmp_path / "out")) > 0
+    if family == "qwen2_vl":
+        assert "b.png is too thin for this model, at 3,000 by 2" in errors[1]
+
+
+def test_a_pil_image_of_several_pages_loses_none_in_silence(model, tmp_path):
+    noise(0).save(tmp_path / "two.tiff", save_all=True, append_images=[noise(1)])
+    reader = vlm_ddp.load(model)
+    with Image.open(tmp_path / "two.tiff") as image:
+        with pytest.raises(vlm_ddp.UserError, match=r"has 2 pages.*image\.copy\(\)"):
+            reader.extract(image, by_page=True)
+        assert reader.extract(image.copy()) == reader.extract(noise(0))
 
 
 def test_the_api_names_a_bad_file_beside_the_good_results(model, inbox):
@@ -165,15 +195,16 @@ def test_the_api_names_a_bad_file_beside_the_good_results(model, inbox):
     assert "doesn't exist" in gone.error and there.error is None
 
 
-def test_the_api_yields_what_it_has_before_an_interruption(model, inbox):
+@pytest.mark.parametrize(("error", "count"), [(KeyboardInterrupt, 6), (OSError, 7)])
+def test_the_api_yields_what_it_has_before_an_interruption(model, inbox, error, count):
     def files():
         yield from sorted(inbox.iterdir())[:7]
-        raise KeyboardInterrupt
+        raise error
 
     kept = []
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(error):
         kept.extend(vlm_ddp.load(model, batch_size=2).extract_each(files()))
-    assert len(kept) == 6
+    assert len(kept) == count
 
 
 def test_a_bad_device_or_a_truncated_image_is_a_user_error(model):

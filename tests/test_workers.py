@@ -177,7 +177,8 @@ def test_a_step_that_cannot_be_sent_to_a_worker_is_an_error(
     tiny, docs, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(data.GroupedSampler, "__iter__", lambda _: iter([(0, lambda: None)]))
-    run(argv(tiny("smolvlm"), docs, tmp_path / "run", "--num-workers", 1), status=1)
+    words = argv(tiny("smolvlm"), docs, tmp_path / "run", "--num-workers", 1, "--no-validation")
+    run(words, status=1)
     assert "can't send a step to a loader worker" in capsys.readouterr().err
 
 

@@ -553,6 +553,8 @@ def check_training_flags(args: Namespace) -> None:
         raise UserError("--no-validation contradicts --val-dataset")
     if args.overwrite and args.resume_from:
         raise UserError("--overwrite starts over, and --resume-from continues: pass one")
+    if not (args.lr or args.vision_lr or args.projector_lr):
+        raise UserError("--lr 0 would change no weight. To score a model, use evaluate.py")
     if args.min_lr > args.lr:
         raise UserError("--min-lr is above --lr")
     if args.qlora and (args.parallel == "fsdp" or args.tensor_parallel > 1):

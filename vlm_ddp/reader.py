@@ -199,7 +199,8 @@ class Reader:
                 yield waiting.popleft()
 
         knows_single_pages = bool(self.info.format) and not self.info.several_pages
-        for document in given.find(inputs, by_page, knows_single_pages):
+        failure: list[Exception] = []
+        for document in until_failure(given.find(inputs, by_page, knows_single_pages), failure):
             asked = self.encode_or_note_error(document, questions)
             if document.error and not is_many(inputs) and document.page in (None, 1):
                 raise UserError(document.error)
@@ -216,6 +217,8 @@ class Reader:
         if batch:
             self.answer(batch)
         yield from finished()
+        if failure:  # of the caller's generator, whose earlier documents are answered by now
+            raise failure[0]
 
     def encode_or_note_error(
         self, document: Document, questions: list[Question]
@@ -271,6 +274,13 @@ class Reader:
             found = answers.predict(model, batch.to(model.device), examples, encoder, calibration)
         for (_, _, lines), line in zip(asked, found, strict=True):
             lines.append(line)
+
+
+def until_failure(found: Iterator[Document], failure: list[Exception]) -> Iterator[Document]:
+    try:
+        yield from found
+    except Exception as error:
+        failure.append(error)
 
 
 def is_many(inputs: Input | Iterable[Input]) -> bool:

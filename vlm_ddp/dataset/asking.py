@@ -35,14 +35,15 @@ def of_run(train_set: Examples, inherited: Info) -> Info:
         usual += usual_questions(train_set, of_source)
         sample |= of_source
 
-    info = Info(questions=list(dict.fromkeys([*inherited.questions, *usual])))
+    readings = [source.reading for source in train_set.sources]
+    earlier = still_asked(inherited, readings[0].record_format)
+    info = Info(questions=list(dict.fromkeys([*earlier, *usual])))
     systems = {example.system or inherited.system for example in sample.values()}
     if len(systems) == 1:
         info.system = systems.pop()
     has_several_pages = any(len(example.images) > 1 for example in sample.values())
     info.several_pages = inherited.several_pages or has_several_pages
 
-    readings = [source.reading for source in train_set.sources]
     info.schemas = schemas_by_prompt(readings, sample, info.questions, inherited)
     record = record_schema(readings, inherited.schemas.get(NO_PROMPT, {}))
     if record or info.schemas:
@@ -53,6 +54,15 @@ def of_run(train_set: Examples, inherited: Info) -> Info:
         info.schemas[NO_PROMPT] = widened(train_set, info)
         name_lacking_fields(train_set, info)
     return info
+
+
+def still_asked(inherited: Info, record_format: str) -> list[str]:
+    """Under another --record-format, the same fields are asked for in other words."""
+    record = inherited.schemas.get(NO_PROMPT)
+    if not record or not inherited.record_format or inherited.record_format == record_format:
+        return inherited.questions
+    replaced = {one.text for one in records.questions(NO_PROMPT, record, inherited.record_format)}
+    return [text for text in inherited.questions if text not in replaced]
 
 
 def apply(info: Info, sets: Iterable[Examples]) -> None:
@@ -115,8 +125,7 @@ def record_schema(readings: list[Reading], inherited: Schema) -> Schema:
     # A sheet's cells have no type of their own, so sheets come last.
     for reading in sorted(readings, key=lambda reading: reading.sheet):
         for name, kind in fields_of(reading).items():
-            if reading.record_format == "questions":
-                name = spelling.setdefault(records.field_question(name), name)
+            name = spelling.setdefault(records.field_question(name), name)
             known = kinds.get(name, {})
             takes_known_type = reading.sheet and schemas.is_text(kind) and holds_values(known)
             stays_text = name in trained and is_only_text(known) and not NESTED & set(kind["type"])
@@ -161,8 +170,9 @@ def name_lacking_fields(train_set: Examples, info: Info) -> None:
     if info.record_format != "json":  # a source is only asked the questions that it has
         return
     for source in train_set.sources:
-        own = fields_of(source.reading)
-        lacking = [name for name in info.schemas[NO_PROMPT]["properties"] if name not in own]
+        own = set(map(records.field_question, fields_of(source.reading)))
+        names = info.schemas[NO_PROMPT]["properties"]
+        lacking = [name for name in names if records.field_question(name) not in own]
         if own and lacking:
             log.info(
                 f"{source.name} has no {', '.join(lacking)}, so its records train with null there. "

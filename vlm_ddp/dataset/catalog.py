@@ -150,10 +150,18 @@ def load(
     for _, examples in sets:
         options.ledger.record(examples, VALIDATION)
     for dataset in datasets:
-        if dataset.local and "test" in dataset.available:
-            with suppress(UserError):  # whoever scores it is told
-                options.ledger.record(dataset.read("test"), TEST)
+        record_unused(dataset, TEST)
+        if not hold_out:
+            record_unused(dataset, VALIDATION)
     return train_set, with_unique_names(sets)
+
+
+def record_unused(dataset: Splits, side: int) -> None:
+    """A split that this run doesn't score is held out from later rounds all the same."""
+    split = splits.NAMES[side]
+    if dataset.local and split in dataset.available:
+        with suppress(UserError):  # whoever scores it is told
+            dataset.options.ledger.record(dataset.read(split), side)
 
 
 def free_to_train(dataset: Splits, hold_out: bool) -> Examples:

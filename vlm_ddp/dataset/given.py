@@ -88,6 +88,11 @@ def as_files(item: Any) -> list[Media]:
 def as_bytes(image: Image.Image) -> bytes:
     content = io.BytesIO()
     try:
+        if images.frames(image) > 1:  # it may stand for its file, or for the page that it is at
+            raise UserError(
+                f"a PIL image has {images.frames(image)} pages. Pass its file to read them all, or "
+                "image.copy() for the one that it is at"
+            )
         images.as_seen(image.copy()).save(content, "PPM")
     except (OSError, ValueError, SyntaxError) as error:  # PIL reads a file only now
         raise UserError(f"a PIL image can't be read: {first_line(error)}") from None

@@ -3,7 +3,8 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -19,7 +20,9 @@ from vlm_ddp.dataset.media.images import squared
 from vlm_ddp.dataset.media.video import DEFAULT_FRAMES, Clip, Frames
 from vlm_ddp.inputs import pixel_bytes
 from vlm_ddp.inputs.tokens import MARKS, TOKEN_TYPES, ImageInput
-from vlm_ddp.util.errors import UserError
+from vlm_ddp.util.errors import BadRow, UserError, first_line
+
+THIN = 20  # an image's long side over its short one. Past that, some processors refuse it
 
 
 class ImageEncoder(ABC):
@@ -53,30 +56,27 @@ class ImageEncoder(ABC):
         keep_source: bool = False,
     ) -> ImageInput:
         """Decode, `change` each image or frame, and run the processor."""
-
-        def prepared(image: Image.Image) -> Image.Image:
-            if change:
-                image = change(image)
-            if self.image_fit:
-                grey = tuple(
-                    int(255 * value) for value in self.processor.image_processor.image_mean
-                )
-                image = squared(image, self.image_fit, grey)
-            if self.longest_edge and max(image.size) > self.longest_edge:
-                image = ImageOps.contain(image, (self.longest_edge, self.longest_edge))
-            return image
-
+        change = change or (lambda image: image)
         if isinstance(media, Clip):
             frames = media.sample(self.frames, self.largest_side)
-            frames.images = [prepared(image) for image in frames.images]
+            frames.images = [self.fitted(change(image)) for image in frames.images]
             processed = self.process_clip(frames, key)
-        elif keep_source:
-            processed = self.process(prepared(media.open(self.largest_side)), key)
         else:
-            processed = self.process_as_bytes(prepared(media.open(self.largest_side)), key)
+            image = change(media.open(self.largest_side))
+            process = self.process if keep_source else self.process_as_bytes
+            with refusal_named(media, image):
+                processed = process(self.fitted(image), key)
         if not keep_source:
             processed.source = None
         return processed
+
+    def fitted(self, image: Image.Image) -> Image.Image:
+        if self.image_fit:
+            grey = tuple(int(255 * value) for value in self.processor.image_processor.image_mean)
+            image = squared(image, self.image_fit, grey)
+        if self.longest_edge and max(image.size) > self.longest_edge:
+            image = ImageOps.contain(image, (self.longest_edge, self.longest_edge))
+        return image
 
     def process_as_bytes(self, image: Image.Image, key: str = "") -> ImageInput:
         """`process`, but the pixels are normalized on the device if that gives the same."""
@@ -169,3 +169,17 @@ class ImageEncoder(ABC):
         if image.tensors.keys() == {"pixel_values", "pixel_attention_mask"}:  # one tile is enough
             image.tensors = {name: tensor[:, :1] for name, tensor in image.tensors.items()}
         return image
+
+
+@contextmanager
+def refusal_named(media: Media, image: Image.Image) -> Iterator[None]:
+    """A sliver is a bad row. Any other failure of the processor is no fault of one file."""
+    try:
+        yield
+    except (ValueError, RuntimeError, ZeroDivisionError) as error:
+        if max(image.size) <= THIN * min(image.size):
+            raise
+        size = f"{image.width:,} by {image.height:,} pixels"
+        raise BadRow(
+            f"{media} is too thin for this model, at {size}: {first_line(error)}"
+        ) from None

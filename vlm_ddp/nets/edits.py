@@ -94,7 +94,7 @@ def in_layers(model: Backbone) -> dict[str, list[Change]]:
 
 def require(model: Backbone, info: Info, advice: str) -> None:
     """Refuse to go on without the edits that a checkpoint has trained with."""
-    place = f"Its run's folder has the scripts that it trained with, in {info.scripts or 'scripts'}"
+    place = f"The run that trained it keeps its scripts in {info.scripts or 'scripts'}"
     missing = absent(model, info.edits)
     if missing:
         raise UserError(f"{lacking(missing)}. {advice}. {place}")

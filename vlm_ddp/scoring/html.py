@@ -22,7 +22,9 @@ def write(path: Path, template: str, **values: Any) -> None:
 
 
 def embedded(image: Image.Image) -> str:
-    image.thumbnail((EDGE, EDGE), Image.Resampling.BILINEAR, reducing_gap=1)
+    scale = min(1.0, EDGE / max(image.size))
+    width, height = (max(1, round(side * scale)) for side in image.size)  # also of a sliver
+    image = image.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=1)
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=70)
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -93,6 +93,8 @@ def judge_record(line: Line, example: Example) -> None:
     if line["cut_off"] and example.schema and fields.f1(counts) == 1:
         # What was dropped to close its brackets was the start of a value that isn't there.
         counts[example.field, "invented"] += 1
+        del counts[example.field, "absent"]
+        line["anls"] = line["exact_match"] = 0.0
     line["suited_metric"] = "field_f1"
     line["field_f1"] = fields.f1(counts)
     line["correct"] = line["field_f1"] == 1

@@ -13,14 +13,21 @@ from vlm_ddp.dataset import Examples, schemas
 from vlm_ddp.dataset.readers.json_rows import LAST_KEY_WINS
 from vlm_ddp.dataset.readers.sheets import ANSWER_SHEET, inert
 from vlm_ddp.dataset.rows import records
-from vlm_ddp.dataset.rows.columns import IMAGE_FOLDER, NOT_ANSWERED, RESERVED, TO_CHECK, plain
+from vlm_ddp.dataset.rows.columns import (
+    CUT_OFF,
+    IMAGE_FOLDER,
+    NOT_ANSWERED,
+    RESERVED,
+    TO_CHECK,
+    plain,
+)
 from vlm_ddp.scoring import answers
 from vlm_ddp.scoring.confidence import Cell
 from vlm_ddp.scoring.metrics import Line
 from vlm_ddp.scoring.scores import Scores
 from vlm_ddp.util import storage
 
-COLOURS = {"doubtful": "FFE28A", "cut off": "F4B6B0"}
+COLOURS = {"doubtful": "FFE28A", CUT_OFF: "F4B6B0"}
 CELL_CHARACTERS = 32_767  # a workbook holds no more in a cell. The CSV file has them all
 
 
@@ -33,7 +40,7 @@ class Row:
     def add(self, header: str, text: str, cell: Cell, min_confidence: float) -> None:
         self.texts[header] = text
         if cell["cut_off"] or len(text) > CELL_CHARACTERS:
-            self.marks[header] = "cut off"
+            self.marks[header] = CUT_OFF
         elif cell["confidence"] < min_confidence:
             self.marks[header] = "doubtful"
 

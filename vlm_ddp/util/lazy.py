@@ -34,6 +34,8 @@ __lazy_modules__ = {
     "vlm_ddp.parallel.ranks",
     "vlm_ddp.run",
     "vlm_ddp.scoring",
+    "vlm_ddp.scoring.journal",
+    "vlm_ddp.scoring.unfinished",
 }
 
 

@@ -44,6 +44,7 @@ TEXT_ROLES = ("question", "answer", "caption", "messages", "texts", "fields")
 TO_CHECK = "to check"
 IMAGE_FOLDER = "image folder"
 NOT_ANSWERED = "not answered"  # starts the note on a document that is bad, or still to come
+CUT_OFF = "cut off"
 
 # These names have a role only beside a partner. Alone, they could be fields of a document.
 QUESTION_BESIDE_ANSWER = ("input", "problem", "prefix")

@@ -14,6 +14,7 @@ from vlm_ddp.dataset.example import IMAGE, Example, Media
 from vlm_ddp.dataset.rows import cells, conversations, donut, records
 from vlm_ddp.dataset.rows.cells import as_list, text
 from vlm_ddp.dataset.rows.columns import (
+    CUT_OFF,
     KNOWN_COLUMNS,
     NOT_ANSWERED,
     Layout,
@@ -38,6 +39,8 @@ def parse(row: Any, reading: Reading) -> list[Example]:
     values, images = by_role(row, reading)
     layout = reading.layout(tuple(row))
     check_unused(row, layout, reading)
+    if any(f": {CUT_OFF}" in text(row[name]) for name in layout.get("marks", ())):
+        reading.notes[f"rows have a cell marked as {CUT_OFF}, which trains as it stands"] += 1
     if not images:
         refuse_unclaimed_image(row, layout)
     if not is_desirable(values, layout, reading):
@@ -59,6 +62,8 @@ def parse(row: Any, reading: Reading) -> list[Example]:
         examples = from_record(values, layout, images, system, reading)
     elif "question" in layout:
         examples = [from_question(values, layout, images, system, reading)]
+        if "marks" in layout and "answer" in layout:  # the sheet of `evaluate.py`
+            examples = with_empty_cell(examples[0], layout["answer"][0], reading)
     elif "caption" in layout or "answer" in layout:
         examples = [from_caption(row, values, images, system, reading)]
     else:
@@ -196,13 +201,16 @@ def from_fields(
         name = records.field_name(column)
         example = single(images, records.field_question(name), row[column], system)
         example.field = name
-        if not example.answers:
-            records.note_missing(name, reading)
-            if reading.skip_empty_cells:
-                continue
-            example.answers = ("",)
-        examples.append(example)
+        examples += with_empty_cell(example, name, reading)
     return examples
+
+
+def with_empty_cell(example: Example, column: str, reading: Reading) -> list[Example]:
+    """The example, whose answer is empty if its cell is. None under --skip-empty-cells."""
+    if example.answers:
+        return [example]
+    records.note_missing(column, reading)
+    return [] if reading.skip_empty_cells else [replace(example, answers=("",))]
 
 
 def has_typed_fields(columns: list[str], reading: Reading) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from vlm_ddp.dataset import schemas
 from vlm_ddp.dataset.example import Example
 from vlm_ddp.dataset.readers.json_rows import AS_TYPED
-from vlm_ddp.dataset.rows.records import Question
+from vlm_ddp.dataset.rows.records import Question, field_question
 from vlm_ddp.dataset.schemas import Schema
 
 
@@ -56,7 +56,12 @@ def value_of(text: str, example: Example, question: Question) -> Any:
     if question.field or not isinstance(value, dict):
         return fitted(value, kind)
     kinds = kind.get("properties", {})
-    return {key: fitted(item, kinds[key]) if key in kinds else item for key, item in value.items()}
+    spelling = {field_question(name): name for name in kinds}  # "Total" is "total"
+    record = {}
+    for key, item in value.items():
+        name = key if key in kinds else spelling.get(field_question(key), key)
+        record[name] = fitted(item, kinds[name]) if name in kinds else item
+    return record
 
 
 def fitted(value: Any, kind: Schema) -> Any:
