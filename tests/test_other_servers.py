@@ -23,7 +23,7 @@ from servers import (
     plain_request,
     serving,
 )
-from support import CHAT_FAMILIES, CORPUS, plain_inputs, read_rows, score, train
+from support import CHAT_FAMILIES, CORPUS, plain_inputs, read_rows, train
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import data
@@ -164,22 +164,17 @@ def llama_server(merged, folder, runner=None):
     return serving(words[: words.index("--port")], folder / "log")
 
 
-@pytest.fixture(scope="module")
-def real(tmp_path_factory):
-    """(a real model's export, the test split's questions, evaluate.py's answers to them)"""
-    merged, records = Path(setting("VLM_DDP_TEST_EXPORT")), setting("VLM_DDP_TEST_RECORDS")
-    lines = score(
-        merged, tmp_path_factory.mktemp("scores"), "--dataset", records, "--split", "test"
-    )
-    examples = data.open_dataset(records, data.Options()).get("test")
-    asked = [examples.example(n) for n in range(len(examples))]
-    return merged.resolve(), asked, [line["prediction"] for line in lines]
-
-
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("server", ["transformers", "llama.cpp"])
-def test_a_real_model_scores_in_a_server_as_in_evaluate(real, tmp_path, monkeypatch, server):
-    merged, asked, ours = real
+def test_a_real_model_scores_in_a_server_as_in_evaluate(tmp_path, monkeypatch, server):
+    """It takes an export, its records, and the output of `evaluate.py` on their test split."""
+    merged = Path(setting("VLM_DDP_TEST_EXPORT")).resolve()
+    examples = data.open_dataset(setting("VLM_DDP_TEST_RECORDS"), data.Options()).get("test")
+    asked = [examples.example(n) for n in range(len(examples))]
+    lines = read_rows(Path(setting("VLM_DDP_TEST_SCORES"), "predictions.jsonl"))
+    assert [line["answers"] for line in lines] == [list(one.answers) for one in asked]
+    ours = [line["prediction"] for line in lines]
+
     monkeypatch.delenv("OMP_NUM_THREADS")  # a real model needs every core
     if server == "llama.cpp":
         running = llama_server(merged, tmp_path)
