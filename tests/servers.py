@@ -64,6 +64,9 @@ def as_on_the_hub(model, copy):
         save_file(tensors, copy / "model.safetensors", {"format": "pt"})
     elif config["model_type"] == "idefics3":
         config["text_config"]["architectures"] = ["LlamaForCausalLM"]
+        template, speaker = copy / "chat_template.jinja", "{{ 'User:' }}"
+        space = "{{ ' ' if m.content is string or m.content[0].type == 'text' else '' }}"
+        template.write_text(template.read_text().replace(speaker, speaker + space))
     elif config["vision_config"]["model_type"].startswith(("clip", "siglip")):
         tensors = load_file(model / "model.safetensors")
         inside = {

@@ -118,7 +118,8 @@ def test_ranks_map_published_experts_from_one_transposed_copy(tiny, docs, tmp_pa
 
 
 def test_an_exported_template_gives_llama_cpp_no_space_before_an_image(tiny, docs, tmp_path):
-    folder = train(tiny("smolvlm"), docs, tmp_path / "run", *QUICK)
+    base = as_on_the_hub(tiny("smolvlm"), tmp_path / "base")
+    folder = train(base, docs, tmp_path / "run", *QUICK)
     merged = exported(folder, tmp_path / "merged")
     ours, served = (AutoProcessor.from_pretrained(one) for one in (folder / "step_1", merged))
 
@@ -129,6 +130,7 @@ def test_an_exported_template_gives_llama_cpp_no_space_before_an_image(tiny, doc
     parts = [{"type": "image"}, {"type": "text", "text": "Who?"}]
     assert prompt(served, parts) == prompt(ours, parts)
     as_text = [{"type": "text", "text": "<__media__>Who?"}]
+    assert "User: <__media__>" in prompt(ours, as_text)
     assert prompt(served, as_text) == prompt(ours, parts).replace("<image>", "<__media__>")
     assert model_files.locate(str(merged)).processor().chat_template == ours.chat_template
     assert_same_weights(merged, folder / "step_1")
