@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from servers import as_on_the_hub, exported
 from support import CPU, assert_same_weights, saved_weights, train
-from transformers import AutoProcessor
+from transformers import AutoProcessor, AutoTokenizer
 
 from vlm_ddp.inputs import ImageInput
 from vlm_ddp.nets.loading import expert_layout, model_files
@@ -134,6 +134,19 @@ def test_an_exported_template_gives_llama_cpp_no_space_before_an_image(tiny, doc
     assert prompt(served, as_text) == prompt(ours, parts).replace("<image>", "<__media__>")
     assert model_files.locate(str(merged)).processor().chat_template == ours.chat_template
     assert_same_weights(merged, folder / "step_1")
+
+
+def test_an_export_has_no_token_that_only_the_processor_adds(tiny, tmp_path):
+    base = shutil.copytree(tiny("smolvlm"), tmp_path / "base")
+    for file in base.iterdir():  # as granite-docling, it ends a turn with a token of its own
+        if file.suffix in (".json", ".jinja"):
+            file.write_text(file.read_text().replace("<end_of_utterance>", "<|end|>"))
+    merged = exported(base, tmp_path / "merged")
+
+    embeddings = json.loads((merged / "config.json").read_text())["text_config"]["vocab_size"]
+    assert len(AutoTokenizer.from_pretrained(merged)) == embeddings
+    before, after = (AutoProcessor.from_pretrained(one).tokenizer for one in (base, merged))
+    assert before.get_vocab() == after.get_vocab() and len(before) == embeddings + 1
 
 
 def test_a_login_to_a_private_wandb_server_counts_as_a_key(tmp_path, monkeypatch):

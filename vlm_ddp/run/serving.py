@@ -99,6 +99,7 @@ def write_defaults(folder: Path, encoder: PromptEncoder, info: Info) -> None:
     greedy = {"do_sample": False, "temperature": 0.0, "use_cache": True}
     update(folder / "generation_config.json", greedy | {"eos_token_id": sorted(encoder.stop)})
     keep_markup(folder, encoder)
+    drop_token_without_embedding(folder, encoder)
     if encoder.config.model_type == expert_layout.MODEL_TYPE:
         for file in folder.glob("model*.safetensors"):
             expert_layout.transpose(file, file)
@@ -153,6 +154,22 @@ def keep_markup(folder: Path, encoder: PromptEncoder) -> None:
             if token["content"] in markup:
                 token["special"] = False
         update(folder / "tokenizer.json", {"added_tokens": tokens})
+
+
+def drop_token_without_embedding(folder: Path, encoder: PromptEncoder) -> None:
+    """Whenever it loads, SmolVLM's processor adds that model's end of a turn to the tokenizer.
+    granite-docling has no embedding for it, and llama.cpp's converter refuses such a token."""
+    end = getattr(encoder.processor, "end_of_utterance_token", None)
+    if not end or encoder.tokenizer.convert_tokens_to_ids(end) != len(encoder.tokenizer) - 1:
+        return
+    if len(encoder.tokenizer) <= read_json(folder / "config.json")["text_config"]["vocab_size"]:
+        return
+    tokens = read_json(folder / "tokenizer.json")["added_tokens"]
+    tokens = [token for token in tokens if token["content"] != end]
+    update(folder / "tokenizer.json", {"added_tokens": tokens})
+    listed = read_json(folder / "tokenizer_config.json").get("extra_special_tokens") or []
+    listed = [token for token in listed if token != end]
+    update(folder / "tokenizer_config.json", {"extra_special_tokens": listed})
 
 
 def drop_absent_layers(folder: Path) -> None:
