@@ -34,7 +34,7 @@ import train_ddp
 import vlm_ddp
 from models import VLM
 from vlm_ddp import export
-from vlm_ddp.nets import edits, generation
+from vlm_ddp.nets import edits, generation, stock
 from vlm_ddp.nets.speed import gpu
 from vlm_ddp.util.errors import UserError
 
@@ -433,7 +433,7 @@ def test_without_speed_ups_every_layer_is_stock(tiny, docs, tmp_path, monkeypatc
         tiny("smolvlm"), docs, tmp_path / "run", *more, "--no-speed-ups", "--no-feature-cache"
     )
     net = loaded[0].net
-    assert {edits.package_of(type(module)) for module in net.modules()} == {
+    assert {stock.package_of(type(module)) for module in net.modules()} == {
         "torch",
         "transformers",
         "peft",

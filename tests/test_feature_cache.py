@@ -1,3 +1,4 @@
+import functools
 import random
 import shutil
 from dataclasses import replace
@@ -25,7 +26,7 @@ def looks(monkeypatch):
 
     def counted(model, images):
         if model.level != "none":
-            keys.extend(image.key for image in images if image.key)
+            keys.extend(image.key for image in images if "noise" not in image.key)
         return run_frozen_parts(model, images)
 
     monkeypatch.setattr(towers, "run_frozen_parts", counted)
@@ -246,3 +247,33 @@ def test_a_write_that_fails_is_reported_and_training_goes_on(
     monkeypatch.setattr(feature_cache, "save_file", fail)
     train(tiny("smolvlm"), docs, tmp_path / "run", "--use-lora")
     assert capsys.readouterr().out.count("no room for a copy") == 1
+
+
+def test_a_hook_that_comes_in_the_middle_of_a_run_is_not_passed_by(tiny, docs, empty_cache):
+    parts = Parts(tiny("smolvlm"), docs, "--use-lora")
+    towers.use_cache(parts.model, parts.encoder.test_image, None, 1)
+    (batch, *_) = parts.batches()
+    for image in batch.images:
+        image.will_recur = True
+    before = parts.loss(batch)
+
+    projector = parts.model.net.get_submodule(parts.model.parts.projectors[0])
+    with projector.register_forward_hook(lambda module, inputs, output: -output):
+        assert parts.loss(batch) != before
+    assert parts.loss(batch) == before
+
+
+def test_the_check_runs_a_frozen_tower_once_for_its_page_and_once_for_the_test_image(
+    tiny, docs, tmp_path, empty_cache, monkeypatch
+):
+    kind = type(Parts(tiny("smolvlm"), docs).model.part("vision").encoder)
+    forward, passes = kind.forward, []
+
+    @functools.wraps(forward)
+    def counted(*args, **kwargs):
+        passes.append(1)
+        return forward(*args, **kwargs)
+
+    monkeypatch.setattr(kind, "forward", counted)
+    train(tiny("smolvlm"), docs, tmp_path / "run", "--use-lora")
+    assert len(passes) == 8 + 1

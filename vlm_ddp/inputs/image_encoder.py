@@ -163,12 +163,16 @@ class ImageEncoder(ABC):
         return self.process(Image.new("RGB", (448, 112), "white"), "blank")
 
     def test_image(self) -> ImageInput:
-        """A small, fixed image of noise."""
-        noise = np.random.default_rng(0).integers(0, 256, (112, 112, 3), np.uint8)
-        image = self.process_as_bytes(Image.fromarray(noise))
-        if image.tensors.keys() == {"pixel_values", "pixel_attention_mask"}:  # one tile is enough
-            image.tensors = {name: tensor[:, :1] for name, tensor in image.tensors.items()}
-        return image
+        return self.noise((112, 112), as_bytes=True)
+
+    def noise(self, size: tuple[int, int], as_bytes: bool) -> ImageInput:
+        """A fixed image, in one tile."""
+        pixels = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
+        encoder = self
+        if type(self.processor.image_processor).__name__.startswith(("Idefics3", "SmolVLM")):
+            encoder = self.with_image_settings(do_image_splitting=False)  # or it makes 17 tiles
+        process = encoder.process_as_bytes if as_bytes else encoder.process
+        return process(Image.fromarray(pixels), f"noise of {size}")
 
 
 @contextmanager

@@ -14,22 +14,15 @@ from vlm_ddp.nets.backbone import Backbone
 from vlm_ddp.nets.changes import Change
 from vlm_ddp.nets.loading import adapters, downloads, model_files
 from vlm_ddp.nets.sharing import attention
+from vlm_ddp.nets.stock import HOOKS, is_from_a_library
 from vlm_ddp.util import scripts_folder
 from vlm_ddp.util.checkpoint_info import Info
 from vlm_ddp.util.console import log
 from vlm_ddp.util.errors import UserError
 
 STEPS = ("encode_images", "edit_features", "image_features", "language_model", "head")
-LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "kernels", "vlm_ddp")
-HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 OWN_WEIGHTS = "weights of its own"
 FILE = "edit_weights.safetensors"
-
-
-def package_of(code: Any) -> str:
-    """Of a class, a function, or a `partial` of one."""
-    code = getattr(code, "func", code)
-    return str(getattr(code, "__module__", "")).partition(".")[0]
 
 
 def instructions(code: CodeType) -> list[Any]:
@@ -72,11 +65,11 @@ def in_layers(model: Backbone) -> dict[str, list[Change]]:
         kind = type(module).__name__
         for name in HOOKS:
             hooks = getattr(module, name)
-            stock = [(key, hook) for key, hook in hooks.items() if package_of(hook) in LIBRARIES]
+            stock = [(key, hook) for key, hook in hooks.items() if is_from_a_library(hook)]
             if len(stock) < len(hooks):
                 without = Change(module, name, OrderedDict(stock))
                 found.setdefault(f"a hook on {kind}", []).append(without)
-        if package_of(module.forward) not in LIBRARIES:
+        if not is_from_a_library(module.forward):
             found[f"the forward of {kind}"] = []
         if isinstance(module, LoraLayer) and module.active_adapters != ["default"]:
             found["another adapter"] = []

@@ -17,11 +17,12 @@ from torch import Tensor
 from vlm_ddp.inputs import MicroBatch
 from vlm_ddp.nets import changes, edits
 from vlm_ddp.nets.backbone import Backbone
-from vlm_ddp.nets.check import sample
-from vlm_ddp.nets.check.gradients import Comparison, Way
+from vlm_ddp.nets.check import remembering, sample
+from vlm_ddp.nets.check.gradients import Comparison, Way, repeatable
 from vlm_ddp.nets.check.library import Library
 from vlm_ddp.nets.families import LEVELS
 from vlm_ddp.nets.loading.model_files import HEAD
+from vlm_ddp.nets.sharing import towers
 from vlm_ddp.parallel import layers, sharding
 from vlm_ddp.util.checkpoint_info import Verdict
 from vlm_ddp.util.errors import UserError
@@ -58,21 +59,21 @@ class Check:
         verdict = Verdict(self.key(), tried=self.speed_ups())
         ways = allowed_ways(model, self.wanted)
         library = Library(model, examples.encoder, examples.short(), self.any_rank)
-        with self.checking():
-            with changes.made(sample.remembering_tower(model)):
+        with changes.made(remembering.tower(model)):
+            with self.checking():
                 finding = library.compare()
                 plain = Way("whole" if finding.why_whole else "none", True, is_reference=True)
                 leaks = partial(sample.leaks, model, examples.encoder)
                 comparison = Comparison(model, plain, examples.batches, loss, leaks, self.any_rank)
                 verdict.unused = never_used(model, comparison.reference.gradients)
-            if finding.why_whole:
-                if self.wanted not in ("auto", "none"):
-                    raise UserError(
-                        f"--sharing {self.wanted} doesn't suit this model: {finding.why_whole}"
-                    )
-                ways = [Way("whole"), Way("whole", one_at_a_time=True)]
-                verdict.report.append(f"The model runs whole, since {finding.why_whole}.")
-            self.choose(comparison, ways, verdict, f"checked on {len(examples.chunk)} examples")
+                if finding.why_whole:
+                    ways = self.ways_to_run_whole(finding.why_whole, verdict)
+                what = f"checked on {len(examples.chunk)} examples"
+                self.choose(comparison, ways, verdict, what)
+            model.use(verdict)
+            if examples.will_recur:  # while the tower remembers the cache's test image
+                with repeatable(model):
+                    towers.open_cache(model)
 
         verdict.edits = list(finding.edits)
         if verdict.edits:
@@ -83,6 +84,12 @@ class Check:
                 f"{count} tensors get no gradient and stay frozen, such as {first}."
             )
         return verdict
+
+    def ways_to_run_whole(self, why: str, verdict: Verdict) -> list[Way]:
+        if self.wanted not in ("auto", "none"):
+            raise UserError(f"--sharing {self.wanted} doesn't suit this model: {why}")
+        verdict.report.append(f"The model runs whole, since {why}.")
+        return [Way("whole"), Way("whole", one_at_a_time=True)]
 
     def on_batches(self, batches: list[MicroBatch], loss: Callable[..., Tensor]) -> Verdict:
         """A task without images and prompts shares nothing, so this checks only the speed-ups."""

@@ -42,7 +42,11 @@ class Result:
 
     @cached_property
     def is_finite(self) -> bool:
-        return bool(np.isfinite(self.loss) and np.isfinite(distance(self, Result(0, {}))))
+        return bool(np.isfinite(self.loss) and np.isfinite(self.norm))
+
+    @cached_property
+    def norm(self) -> float:
+        return sharding.norm(list(self.gradients.values())).item() if self.gradients else 0.0
 
 
 class Errors(NamedTuple):
@@ -165,12 +169,10 @@ def distance(plain: Result, ours: Result) -> float:
     """The norm of the gradients' difference, relative to that of the plain gradients."""
     if not plain.gradients:
         return 0.0
-    gradients = list(plain.gradients.values())
-    squares, errors = [], []
+    squares = []
     for name, gradient in plain.gradients.items():  # one at a time, to keep no third copy
         expected = sharding.local(gradient).float()
         found = sharding.local(ours.gradients[name]) if name in ours.gradients else 0
-        squares.append(expected.square().sum())
-        errors.append((expected - found).square().sum())
-    norm = sharding.total(gradients, squares).sqrt().clamp(min=1e-12)
-    return (sharding.total(gradients, errors).sqrt() / norm).item()
+        squares.append((expected - found).square_().sum())
+    error = sharding.total(list(plain.gradients.values()), squares).sqrt().item()
+    return error / max(plain.norm, 1e-12)

@@ -1,6 +1,5 @@
 """The few examples that the check at the start computes in several ways."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from vlm_ddp.dataset import Example, Examples, Media
@@ -18,11 +16,8 @@ from vlm_ddp.inputs import MicroBatch, micro_batch, packing
 from vlm_ddp.inputs.micro_batch import Encoded
 from vlm_ddp.inputs.prompts import PromptEncoder
 from vlm_ddp.inputs.tokens import ImageInput
-from vlm_ddp.nets import edits
 from vlm_ddp.nets.backbone import Backbone
-from vlm_ddp.nets.changes import Change
 from vlm_ddp.nets.check.gradients import Way, repeatable
-from vlm_ddp.nets.sharing import feature_cache
 from vlm_ddp.util.errors import BadRow
 
 TRIES = 20
@@ -58,12 +53,12 @@ class Sample:
         has_image = any(one.sequences[0].images for one in chunk)
         wants_image = self.examples is None or self.examples.index["images"].any()
         if wants_image and not has_image:
-            image = noise(encoder, (96, 64), as_bytes)
+            image = encoder.noise((96, 64), as_bytes)
             chunk += [
                 short_question(encoder, -3, [image], text) for text in ("What is it?", "Why?")
             ]
         if not family.tested:  # two images' features must be joined in the right way
-            chunk.append(short_question(encoder, -2, [noise(encoder, (144, 80), as_bytes)]))
+            chunk.append(short_question(encoder, -2, [encoder.noise((144, 80), as_bytes)]))
         if encoder.takes_text_alone:  # as a neighbour in the row
             chunk.append(short_question(encoder))
         return [encoded for encoded in chunk if encoded.sequences]
@@ -126,14 +121,6 @@ def choose(examples: Examples, encoder: PromptEncoder, as_bytes: bool) -> list[E
     return [encoded for encoded in chunk if encoded.sequences]
 
 
-def noise(encoder: PromptEncoder, size: tuple[int, int], as_bytes: bool) -> ImageInput:
-    pixels = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
-    if type(encoder.processor.image_processor).__name__.startswith(("Idefics3", "SmolVLM")):
-        encoder = encoder.with_image_settings(do_image_splitting=False)  # or it makes 17 tiles
-    process = encoder.process_as_bytes if as_bytes else encoder.process
-    return process(Image.fromarray(pixels), f"noise of {size}")
-
-
 def short_question(
     encoder: PromptEncoder,
     number: int = -1,
@@ -176,25 +163,3 @@ def leaks(model: Backbone, encoder: PromptEncoder) -> bool:
         value.backward()
     model.zero_grad()
     return probe.grad is not None and bool(probe.grad[: length // 2].any())
-
-
-def remembering_tower(model: Backbone) -> list[Change]:
-    """The library and the reference give a frozen tower the same pixels, for each question. It is
-    most of their work, so it only runs for arguments that it has not had."""
-    tower = model.part("vision")
-    if not model.family.tested or any(weight.requires_grad for weight in tower.parameters()):
-        return []
-    if edits.in_layers(model):  # it runs with them and without them
-        return []
-    forward, outputs = tower.forward, {}
-
-    def remembering(*args: Any, **kwargs: Any) -> Any:
-        given = dict([*enumerate(args), *sorted(kwargs.items())])
-        tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
-        options = {name: v for name, v in given.items() if name not in tensors and v}
-        key = feature_cache.digest(tensors.values(), (list(tensors), options))
-        if key not in outputs:
-            outputs[key] = forward(*args, **kwargs)
-        return copy.deepcopy(outputs[key])  # the model may change it
-
-    return [Change(tower, "forward", remembering)]

@@ -30,6 +30,7 @@ from vlm_ddp.util.errors import named
 MAX_BYTES = 50 * 10**9
 MAX_UNWRITTEN = 2**28  # bytes that may wait on the device for a slow disk
 type Encode = Callable[[list[ImageInput]], list[Features]]
+type Compute = Callable[[list[int]], list[Features]]
 
 
 def digest(tensors: Iterable[Tensor], context: object = None) -> str:
@@ -81,47 +82,56 @@ class FeatureCache:
 
         `mode` changes when `encode` may have, as from training to validation.
         """
-        if not images:
-            return []
-        if mode not in self.folders:
-            self.folders[mode] = self.folder_for(encode)
-        folder = self.folders[mode]
+        keep = [image.will_recur for image in images]
+        if not images or not (any(keep) or self.knows_tower()):
+            return encode(images)
+        folder = self.folder_of_tower(encode, mode)
         if folder is None:
             return encode(images)
         files = [folder / digest(image.tensors.values(), list(image.tensors)) for image in images]
-        found = [self.read(file) for file in files]
-        missing = [number for number, features in enumerate(found) if not features]
-        if not missing:
-            return found
+        return self.entries(files, keep, lambda numbers: encode([images[n] for n in numbers]))
 
-        before = random_state(self.device)
-        encoded = encode([images[number] for number in missing])
-        is_repeatable = random_state(self.device) == before
-        for number, features in zip(missing, encoded, strict=True):
-            found[number] = features
-            size = sum(tensor.nbytes + 256 for tensor in features.values())
-            is_wanted = images[number].will_recur and is_repeatable
-            if is_wanted and self.disk_keeps_up() and self.make_room(size):
-                self.unwritten[files[number]] = cloned(features)
-                self.writer.submit(self.write, files[number])
-        return found
+    def knows_tower(self) -> bool:
+        """If not, and nothing is to be kept, the test image needn't be encoded."""
+        return bool(self.folders) or any(self.root.glob(f"{self.key}-*"))
 
-    def folder_for(self, encode: Encode) -> Path | None:
-        """The test image shows any change of code, kernel or precision.
+    def folder_of_tower(self, encode: Encode, mode: Hashable) -> Path | None:
+        if mode not in self.folders:
+            self.folders[mode] = self.folder_for(self.key, lambda: encode([self.test_image])[0])
+        return self.folders[mode]
 
-        None if `encode` is random.
-        """
+    def folder_for(self, key: str, test: Callable[[], Features]) -> Path | None:
+        """`key` names the weights. What `test` makes of a fixed input shows any change of code,
+        kernel or precision. None if that is random."""
         before, python_state, numpy_state = (
             random_state(self.device),
             random.getstate(),
             np.random.get_state(),
         )
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            (features,) = encode([self.test_image])
+            features = test()
             is_random = random_state(self.device) != before
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        return None if is_random else self.root / digest(features.values(), self.key)
+        return None if is_random else self.root / f"{key}-{digest(features.values())}"
+
+    def entries(self, files: list[Path], keep: list[bool], compute: Compute) -> list[Features]:
+        """`compute` gets the numbers of the files that are missing. Those to `keep` are written."""
+        found = [self.read(file) for file in files]
+        missing = [number for number, features in enumerate(found) if not features]
+        if not missing:
+            return found
+
+        before = random_state(self.device)
+        computed = compute(missing)
+        is_repeatable = random_state(self.device) == before
+        for number, features in zip(missing, computed, strict=True):
+            found[number] = features
+            size = sum(tensor.nbytes + 256 for tensor in features.values())
+            if keep[number] and is_repeatable and self.disk_keeps_up() and self.make_room(size):
+                self.unwritten[files[number]] = cloned(features)
+                self.writer.submit(self.write, files[number])
+        return found
 
     def read(self, file: Path) -> Features:
         """Empty for a miss. So is a file that is damaged, say by a power cut."""

@@ -1,6 +1,6 @@
 """Running the vision tower and the projector: in batches, and from the cache if they are frozen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import batched
 from typing import TYPE_CHECKING
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vlm_ddp.inputs import ImageInput
-from vlm_ddp.nets import image_features
+from vlm_ddp.nets import image_features, stock
 from vlm_ddp.nets.changes import Change, SpeedUp
 from vlm_ddp.nets.image_features import Features
 from vlm_ddp.nets.sharing import feature_cache
@@ -41,13 +41,27 @@ def compute(model: "Backbone", images: list[ImageInput]) -> list[Features]:
         return in_batches(model, partial(image_features.compute, model.net), images)
     encode = partial(in_batches, model, partial(run_frozen_parts, model))
     if model.cache and model.level != "none":
-        mode = (model.training, *(speed_up.is_on for speed_up in model.speed_ups))
-        features = model.cache.features(images, encode, mode)
+        features = model.cache.features(images, encode, mode_of(model))
     else:
         features = encode(images)
     if stops_at_projector(model):
         return [projected(model, part["projector_input"]) for part in features]
     return features
+
+
+def mode_of(model: "Backbone") -> Hashable:
+    """While this stays the same, the frozen parts compute the same."""
+    edits = []
+    for name, module in model.net.named_modules(memo={model.part("language")}):  # but those
+        edits += [(name, id(getattr(edit, "__func__", edit))) for edit in stock.edits_of(module)]
+    return model.training, *(speed_up.is_on for speed_up in model.speed_ups), *edits
+
+
+def open_cache(model: "Backbone") -> None:
+    """Find the cache's folder for the model's mode now, and not at its first use."""
+    if model.cache and model.level != "none":
+        encode = partial(in_batches, model, partial(run_frozen_parts, model))
+        model.cache.folder_of_tower(encode, mode_of(model))
 
 
 def in_batches(

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from vlm_ddp.nets import edits
+from vlm_ddp.nets import stock
 from vlm_ddp.nets.changes import Change, SpeedUp
 from vlm_ddp.nets.speed import cpu
 
@@ -30,7 +30,7 @@ def speed_up(model: nn.Module) -> SpeedUp:
         if layer.lora_variant or any(up.bias is not None for up in layer.lora_B.values()):
             continue
         reason = in_the_way(layer)
-        if edits.package_of(layer.forward) != "peft":
+        if stock.package_of(layer.forward) != "peft":
             reason = "another `forward`"
         if reason:
             spared.append(reason)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vlm_ddp.nets import edits, views
+from vlm_ddp.nets import stock, views
 from vlm_ddp.nets.backbone import Backbone
 from vlm_ddp.nets.changes import Change, SpeedUp
 
@@ -22,7 +22,7 @@ from vlm_ddp.nets.changes import Change, SpeedUp
 def speed_ups(model: Backbone) -> list[SpeedUp]:
     rms_norms, layer_norms, patches, reads = [], [], [], []
     for module in model.modules():
-        if edits.package_of(module.forward) not in edits.LIBRARIES:
+        if not stock.is_from_a_library(module.forward):
             continue
         if type(module).__name__.endswith("RMSNorm"):
             rms_norms += fuse_rms_norm(module)
@@ -43,7 +43,7 @@ def speed_ups(model: Backbone) -> list[SpeedUp]:
 
 
 def is_stock_method(module: nn.Module, name: str) -> bool:
-    return edits.package_of(getattr(module, name, None)) == "transformers"
+    return stock.package_of(getattr(module, name, None)) == "transformers"
 
 
 def fuse_rms_norm(norm: nn.Module) -> list[Change]:
