@@ -62,7 +62,10 @@ class VLM(Backbone):
         """Steps 1 to 3. [answer tokens, width]: the state at the token before each answer token."""
         features = self.image_features(batch)
         # This puts the features in the place of the image tokens, and calls `language_model`.
-        inputs, hidden = placing.hidden_states(self, batch, batch.inputs, features)
+        # Under --prefix detached or frozen it does so twice: for the prefix, and for the rest.
+        inputs, hidden = placing.hidden_states(
+            self, batch, batch.inputs, features, only_answers=True
+        )
         return hidden.index_select(0, inputs.answer_at)
 
     def token_logprobs(self, batch: MicroBatch) -> Tensor:
@@ -133,6 +136,9 @@ def choose_what_trains(model: VLM, args: Namespace, new_tokens: bool = False) ->
         )
         unfreeze += trainable.embedding_names(net)
     frozen, unfrozen = trainable.choose(net, model.parts, args.freeze, unfreeze)
+    if args.prefix != "trained" and not args.use_lora:  # no gradient reaches the image features
+        names = {name for name, _ in net.named_parameters()}
+        frozen |= {name for name in names if model.parts.of(name) != "language"} - unfrozen
 
     if not args.use_lora:
         for name, parameter in net.named_parameters():

@@ -39,7 +39,7 @@ from models import VLM
 from vlm_ddp import flags
 from vlm_ddp.dataset import Examples
 from vlm_ddp.inputs import MicroBatch
-from vlm_ddp.nets import ModelFiles, speed
+from vlm_ddp.nets import ModelFiles, detaching, speed
 from vlm_ddp.nets.loading import placement
 from vlm_ddp.nets.sharing import towers
 from vlm_ddp.nets.speed import compiling
@@ -123,6 +123,13 @@ def train(local_rank: int, world_size: int, job: Job) -> int:
         sharding.shard(model, placement.sharding_plan(model), ranks, args.parallel)
     else:
         placement.place(model, ranks.device)
+    extra_state: dict[str, Tensor] = {}  # tensors that are saved with each checkpoint too
+    if args.prefix != "trained":  # the pass over the leading images gets no gradient
+        encoder = task.encoder if task.has_prompts else None
+        from_base = run.began_with_new_adapter()
+        extra_state |= detaching.detach_prefix(
+            model, args.prefix, encoder, from_base, ranks.sharded
+        )
     if args.speed_ups:  # faster layers that compute the same. The log names them
         speed.speed_up(model, args.attention, split_layers=ranks.tensor_parallel > 1)
     if args.compile:
@@ -143,7 +150,7 @@ def train(local_rank: int, world_size: int, job: Job) -> int:
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: lr_factor(step, job))
     scaler = torch.amp.GradScaler(ranks.device.type, enabled=ranks.dtype == torch.float16)
     sets = [job.train_set, *job.val_sets.values()]
-    extra_state = task.starting_state(model, run, sets, ranks)  # tensors that are saved too
+    extra_state |= task.starting_state(model, run, sets, ranks)
 
     run.start(ranks, model, job.train_set)
     run.restore(model, optimizer, scheduler, scaler, extra_state)  # if this is a resume

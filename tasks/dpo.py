@@ -19,6 +19,7 @@ from models import VLM
 from vlm_ddp import flags
 from vlm_ddp.dataset import Example, Examples, Options, Splits
 from vlm_ddp.inputs import Encoded, ImageInput, MicroBatch
+from vlm_ddp.nets import detaching
 from vlm_ddp.parallel import Ranks, sharding, stopping
 from vlm_ddp.run import Run
 from vlm_ddp.tasklib import preferences, reference
@@ -149,7 +150,7 @@ class Task(tasks.Task):
         collator.training = trains
         found: dict[int, float] = {}
         for batch in data.each_batch(collator, ranks, bar="Reference" if ranks.first else None):
-            with ranks.autocast():
+            with ranks.autocast(), detaching.as_in_training(model):  # it caches a frozen prefix
                 chosen, rejected = model(batch.to(ranks.device), answer_logprobs).unbind(1)
             found.update(zip(batch.extra.indices, (chosen - rejected).tolist(), strict=True))
         if ranks.any(stopping.requested.is_set()):

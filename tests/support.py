@@ -10,9 +10,11 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from itertools import pairwise
 from multiprocessing import connection
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 # Processes that the tests start share this one's settings. Libraries read them when imported.
 if "VLM_DDP_TEST_OWNER" not in os.environ:
@@ -30,6 +32,7 @@ remote_code.block_hub_kernels()  # as every command does
 import numpy as np
 import psutil
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -40,9 +43,10 @@ from vlm_ddp import flags
 from vlm_ddp.dataset.example import IMAGE
 from vlm_ddp.dataset.media.video import Clip
 from vlm_ddp.inputs.packing import common_length
-from vlm_ddp.nets import random_models, speed
+from vlm_ddp.nets import detaching, random_models, speed
 from vlm_ddp.nets.check.gradients import Comparison, set_up
 from vlm_ddp.nets.loading import downloads, placement
+from vlm_ddp.nets.sharing import attention
 from vlm_ddp.parallel import launch
 from vlm_ddp.run import Run
 from vlm_ddp.util import checkpoint_format, lazy
@@ -111,6 +115,37 @@ def write_documents(folder):
             image += 1
         write_rows(folder / f"{split}.jsonl", sorted(rows, key=lambda row: row["question"]))
     return folder
+
+
+def write_chats(docs, folder):
+    """A system prompt, several turns, images in every place, and text alone."""
+
+    def chat(*texts, images=(), system=None):
+        messages = [
+            {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)
+        ]
+        return {
+            "messages": messages,
+            "images": [str(docs / f"images/{n}.png") for n in images],
+            "system": system,
+        }
+
+    rows = [
+        chat(
+            "<image>Who sent it?",
+            "Amber Works",
+            "And when?",
+            "1/2/2018",
+            images=[0],
+            system="Be brief.",
+        ),
+        chat("<image>Who sent it?", "Birch", images=[0]),
+        chat("Is<image>like<image>at all?", "no", images=[0, 1]),
+        chat("<image>First?", "x", "<image>Second?", "y", images=[2, 1]),
+        chat("<image><image>Which is older?", "the first", images=[0, 1]),
+        chat("What is two and two?", "4"),
+    ]
+    return write_rows(folder / "chats.jsonl", rows)
 
 
 def argv(model, dataset, output, *more):
@@ -314,6 +349,9 @@ class Parts:
         torch.manual_seed(0)
         self.model = self.task.load_model(files, self.ranks, training=True)
         placement.place(self.model, CPU)
+        if args.prefix != "trained":
+            from_base = args.use_lora and files.base is None
+            detaching.detach_prefix(self.model, args.prefix, self.encoder, from_base, False)
         if self.task.has_prompts:
             level = self.model.family.highest_level if args.sharing == "auto" else args.sharing
             self.model.set_level(level)
@@ -466,6 +504,26 @@ def assert_equals_plain(parts):
     # Tiny Gemma 4 magnifies rounding: a change in its weights' last bit moves a gradient by 6e-4.
     atol = 1e-4 if parts.model.net.config.model_type == "gemma4" else 1e-5
     torch.testing.assert_close(ours, plain, atol=atol, rtol=1e-4)
+
+
+def flash_attention(query, key, value, query_starts, key_starts, *_, scale):
+    """What the GPU's operation computes: in each run, the queries are the last tokens."""
+    outputs = []
+    for queries, keys in zip(pairwise(query_starts), pairwise(key_starts), strict=True):
+        q, k, v = query[slice(*queries)], key[slice(*keys)], value[slice(*keys)]
+        visible = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
+        by_head = [part.transpose(0, 1) for part in (q, k, v)]
+        output = F.scaled_dot_product_attention(*by_head, visible, scale=scale, enable_gqa=True)
+        outputs.append(output.transpose(0, 1))
+    return (torch.cat(outputs),)
+
+
+def as_on_a_gpu(monkeypatch):
+    """Packed rows attend in runs. Returns the stand-in for the operation, to count its calls."""
+    flash = mock.Mock(wraps=flash_attention)
+    monkeypatch.setattr(attention, "flash_suits", lambda *_: True)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash)
+    return flash
 
 
 def fail_all_but_single_examples(monkeypatch):

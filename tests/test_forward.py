@@ -1,9 +1,6 @@
 """Every shortcut gives the loss, gradients and answers of plain `transformers`, run one
 question at a time."""
 
-from itertools import pairwise
-from unittest import mock
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,8 +10,10 @@ from support import (
     FAMILIES,
     MAIN_FAMILIES,
     Parts,
+    as_on_a_gpu,
     assert_equals_plain,
     plain_inputs,
+    write_chats,
     write_rows,
 )
 from torch.nn.modules.conv import _ConvNd
@@ -68,31 +67,7 @@ def test_no_option_changes_the_result(tiny, docs, family, more):
 def test_conversations_several_images_and_text_alone_equal_the_plain_ones(
     tiny, docs, tmp_path, family
 ):
-    def chat(*texts, images=(), system=None):
-        messages = [
-            {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)
-        ]
-        return {
-            "messages": messages,
-            "images": [str(docs / f"images/{n}.png") for n in images],
-            "system": system,
-        }
-
-    rows = [
-        chat(
-            "<image>Who sent it?",
-            "Amber Works",
-            "And when?",
-            "1/2/2018",
-            images=[0],
-            system="Be brief.",
-        ),
-        chat("<image>Who sent it?", "Birch", images=[0]),
-        chat("Is<image>like<image>at all?", "no", images=[0, 1]),
-        chat("<image>First?", "x", "<image>Second?", "y", images=[2, 1]),
-        chat("What is two and two?", "4"),
-    ]
-    assert_equals_plain(Parts(tiny(family), write_rows(tmp_path / "chats.jsonl", rows)))
+    assert_equals_plain(Parts(tiny(family), write_chats(docs, tmp_path)))
 
 
 def test_florence_labels_are_shifted_once(tiny, docs):
@@ -251,26 +226,12 @@ def test_bf16_stays_close_to_float32_and_trains_float32_weights(tiny, docs, fami
     assert {gradient.dtype for gradient in gradients.values()} == {torch.float32}
 
 
-def flash_attention(query, key, value, query_starts, key_starts, *_, scale):
-    """What the GPU's operation computes: in each run, the queries are the last tokens."""
-    outputs = []
-    for queries, keys in zip(pairwise(query_starts), pairwise(key_starts), strict=True):
-        q, k, v = query[slice(*queries)], key[slice(*keys)], value[slice(*keys)]
-        visible = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
-        by_head = [part.transpose(0, 1) for part in (q, k, v)]
-        output = F.scaled_dot_product_attention(*by_head, visible, scale=scale, enable_gqa=True)
-        outputs.append(output.transpose(0, 1))
-    return (torch.cat(outputs),)
-
-
 @pytest.mark.parametrize("more", [(), ("--compile",)], ids=["packed", "in buckets"])
 @pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl"])
 def test_the_runs_that_a_gpu_attends_in_give_the_plain_gradients(
     tiny, docs, monkeypatch, family, more
 ):
-    flash = mock.Mock(wraps=flash_attention)
-    monkeypatch.setattr(attention, "flash_suits", lambda *_: True)
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash)
+    flash = as_on_a_gpu(monkeypatch)
     assert_equals_plain(Parts(tiny(family), docs, *more))
     assert flash.called
 

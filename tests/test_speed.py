@@ -193,3 +193,40 @@ def test_the_delta_rule_gives_the_same_in_long_chunks(tiny, docs):
     short, long = results(forward), results(partial(recurrent.in_long_chunks, forward))
     assert long[0] > short[0]  # the chunks did grow
     torch.testing.assert_close(long[1:], short[1:], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("family", "idle_layers"), [("smolvlm", 1), ("gemma4", 3)])
+def test_after_the_last_keys_an_mlp_runs_only_where_an_answer_is_predicted(
+    tiny, docs, family, idle_layers
+):
+    parts, tokens = Parts(tiny(family), docs), []
+    (batch,) = parts.batches()
+    with pytest.MonkeyPatch.context() as patch:
+        linear = torch.nn.Linear.forward
+        firsts = {layer.mlp.gate_proj for layer in layers.find(parts.model.part("language"))}
+
+        @wraps(linear)
+        def counted(layer, inputs):
+            if layer in firsts:
+                tokens.append(inputs.shape[1])
+            return linear(layer, inputs)
+
+        patch.setattr(torch.nn.Linear, "forward", counted)
+        parts.loss(batch)
+    assert set(tokens[:-idle_layers]) == {len(batch.inputs.ids)}
+    assert set(tokens[-idle_layers:]) == {len(batch.inputs.answer_at.unique())}
+
+
+def test_a_hook_or_a_task_that_reads_every_tokens_last_state_gets_the_true_ones(tiny, docs):
+    def states(speed_up):
+        parts, seen = Parts(tiny("smolvlm"), docs, speed_up=speed_up), []
+        model, (batch,) = parts.model, parts.batches()
+        seen.append(
+            placing.hidden_states(model, batch, batch.inputs, model.image_features(batch))[1]
+        )
+        norm = model.part("language").norm
+        with norm.register_forward_hook(lambda module, inputs, output: seen.append(output)):
+            parts.loss(batch)
+        return seen
+
+    torch.testing.assert_close(states(speed_up=True), states(speed_up=False))

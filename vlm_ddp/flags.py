@@ -317,6 +317,13 @@ def train_parser(description: str | None = None) -> Parser:
         help="trains in full, despite --freeze or --use-lora",
     )
     add(
+        "--prefix",
+        choices=("trained", "detached", "frozen"),
+        default="trained",
+        help="the language model's pass over the leading images: with a gradient, without one, "
+        "or with the starting weights and from the cache",
+    )
+    add(
         "--train-on-held-out",
         action=SWITCH,
         default=False,

@@ -16,7 +16,7 @@ from vlm_ddp.dataset.example import IMAGE, Example
 from vlm_ddp.dataset.media.video import Clip, Frames
 from vlm_ddp.inputs.prompts import PromptEncoder
 from vlm_ddp.inputs.tokenizing import Piece, with_images
-from vlm_ddp.inputs.tokens import ANSWER, FIXED, PROMPT, ImageInput, Tokens
+from vlm_ddp.inputs.tokens import ANSWER, FIXED, PROMPT, SYSTEM, ImageInput, Tokens
 from vlm_ddp.util.errors import BadRow, UserError
 
 # Tokens of an image or a clip that the template and one example image need not show.
@@ -222,7 +222,7 @@ class ChatEncoder(PromptEncoder):
 
     def slots(self, example: Example) -> tuple[list[list[Piece]], tuple[str, ...]]:
         """The text for each slot of the outline, and the shape of each of the user's turns."""
-        slots = [[Piece(example.system, PROMPT, True)]] if example.system else []
+        slots = [[Piece(example.system, SYSTEM, True)]] if example.system else []
         shapes, media = [], iter(example.images)
         for question, answer in example.turns:
             shape = ""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlm_ddp.inputs.tokens import PROMPT, ImageInput, Tokens
+from vlm_ddp.inputs.tokens import PROMPT, SYSTEM, ImageInput, Tokens
 from vlm_ddp.util.errors import BadRow, UserError
 
 NO_LIMIT = 2**31
@@ -24,7 +24,8 @@ class LengthLimit:
 
     def refuse_too_long(self, kinds: np.ndarray, images: list[ImageInput]) -> None:
         """If the tokens wouldn't fit even with one token of prompt text."""
-        needed = np.count_nonzero(kinds != PROMPT) + int(PROMPT in kinds)
+        is_prompt = np.isin(kinds, (SYSTEM, PROMPT))
+        needed = np.count_nonzero(~is_prompt) + int(is_prompt.any())
         if needed > self.max_length:
             image_tokens = sum(len(image.tokens) for image in images)
             raise BadRow(
@@ -38,7 +39,7 @@ class LengthLimit:
     ) -> Tokens:
         """Cut the end of the prompt text if the tokens are too many."""
         self.refuse_too_long(kinds, images)
-        prompt = np.flatnonzero(kinds == PROMPT)
+        prompt = np.flatnonzero(np.isin(kinds, (SYSTEM, PROMPT)))
         # Room to generate comes out of the prompt only where the model itself has none left.
         for_answer = min(len(ids) + room - self.model_limit, len(prompt) // 2)
         cut = max(0, len(ids) - self.max_length, for_answer)

@@ -65,13 +65,17 @@ class MicroBatch:
         def move(value: Any) -> Any:
             if isinstance(value, MicroBatch):
                 return value.to(device)
-            return with_tensors(value, lambda tensor: tensor.to(device, non_blocking=True))
+            return on_device(value, device)
 
         moved = {name: move(getattr(self, name)) for name in ("inputs", "prompts", "extra")}
         return dataclasses.replace(self, **moved)
 
     def pin_memory(self) -> "MicroBatch":  # `DataLoader` calls this
         return with_tensors(self, Tensor.pin_memory)
+
+
+def on_device[T](value: T, device: torch.device) -> T:
+    return with_tensors(value, lambda tensor: tensor.to(device, non_blocking=True))
 
 
 def with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:

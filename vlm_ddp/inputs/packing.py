@@ -56,6 +56,7 @@ class Packed:
     lasts: Tensor  # [sequences], the last token of each
     answer_at: Tensor  # [answer tokens], the token that predicts each of...
     targets: Tensor  # [answer tokens]
+    predictors: Tensor  # the places of `answer_at`, each once
     rearrange: Callable[..., "Packed"]  # `pack`, with the same options
 
     def token_examples(self) -> np.ndarray:
@@ -94,11 +95,13 @@ def pack(
     keep_last: bool = False,
     pad_token: int | None = None,
     shares_text: bool = True,
+    roots: Sequence[int | None] = (),
 ) -> Packed:
     """An answer's last token predicts nothing, so it is only a target, unless `keep_last`.
 
     With a `pad_token`, the row is padded to one of a few lengths, as CUDA graphs need. Without
     `shares_text`, two questions that start with the same words each get their own copy of them.
+    Sequences with the same number in `roots` form a tree, and then each tree is a block.
     """
     inputs = [with_image_names(sequence, images) for sequence in sequences]
     trees: dict[str | int, list[int]] = {}
@@ -106,6 +109,8 @@ def pack(
         if sequence.trains[-1] and not keep_last:
             inputs[n] = inputs[n][:-1]
         root = sequence.images[0].key if sequence.images else n
+        if roots and roots[n] is not None:
+            root = f"root {roots[n]}"
         trees.setdefault(root, []).append(n)
 
     paths = [np.zeros(0, np.int64)] * len(sequences)
@@ -126,7 +131,7 @@ def pack(
                 added.append(path)
             length += len(branch)
             previous = shareable
-        if not blocks or blocks[-1] + length - tree_start > BLOCK:
+        if roots or not blocks or blocks[-1] + length - tree_start > BLOCK:
             blocks.append(0)
             leads.append(len(inputs[members[0]]))
         blocks[-1] += length - tree_start
@@ -145,6 +150,7 @@ def pack(
         ends[path] = np.maximum(ends[path], path[-1] + 1)
     lasts = np.array([path[-1] for path in paths])
     answers = [np.flatnonzero(sequence.trains) for sequence in sequences]
+    answer_at = joined([paths[n][places - 1] for n, places in enumerate(answers)])
     return Packed(
         ids=torch.tensor(ids),
         types=torch.tensor(types),
@@ -157,8 +163,9 @@ def pack(
         sequences=tuple(sequences),
         paths=tuple(paths),
         lasts=torch.tensor(lasts),
-        answer_at=joined([paths[n][places - 1] for n, places in enumerate(answers)]),
+        answer_at=answer_at,
         targets=joined([sequences[n].ids[places] for n, places in enumerate(answers)]),
+        predictors=answer_at.unique(),
         rearrange=partial(pack, keep_last=keep_last, pad_token=pad_token, shares_text=shares_text),
     )
 

@@ -1,6 +1,6 @@
 """What an encoder makes: an image as the model takes it, and a sequence of tokens."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from vlm_ddp.dataset.media.video import Frames
 from vlm_ddp.inputs import pixel_bytes
 
 # What a token is. Answers train. Only to generate may the user's prompt text be shortened.
-FIXED, PROMPT, ANSWER = 0, 1, 2
+SYSTEM, FIXED, PROMPT, ANSWER = -1, 0, 1, 2  # the text of a system prompt is prompt text too
 MEDIA = 3  # stands for an image or a clip. The processor's token type is added to this
 TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # a processor gives one of these, or none
 # Tensors with a row for each token, which say where the image is.
@@ -67,6 +67,26 @@ class Tokens:
     def prefix_length(self) -> int:
         """The tokens up to the end of its last image."""
         return len(np.trim_zeros(self.kinds >= MEDIA, "b"))
+
+    @property
+    def before_question(self) -> int:
+        """The tokens up to the end of its leading images, if it has any: see --prefix."""
+        words = np.flatnonzero((self.kinds == PROMPT) | self.trains)
+        end = words[0] if len(words) else len(self.ids)
+        length = 0
+        for start, image in zip(self.image_starts(), self.images, strict=True):
+            image_end = int(start) + image.placed
+            # The token that predicts an answer can't be in the prefix.
+            if image_end <= end and not self.trains[image_end : image_end + 1].any():
+                length = image_end
+        return length
+
+    def split(self, place: int) -> tuple["Tokens", "Tokens"]:
+        """The tokens before the place, and those from there on. It must not be within an image."""
+        count = np.count_nonzero(self.image_starts() < place)
+        ids, kinds, images = self.ids, self.kinds, self.images
+        before = Tokens(ids[:place], kinds[:place], images[:count])
+        return before, replace(self, ids=ids[place:], kinds=kinds[place:], images=images[count:])
 
     @property
     def trains(self) -> np.ndarray:

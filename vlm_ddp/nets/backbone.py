@@ -7,7 +7,7 @@ Python API runs them, and the check compares with them to tell your edit from a 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import peft
 import torch
@@ -24,6 +24,9 @@ from vlm_ddp.nets.loading import trainable
 from vlm_ddp.nets.sharing import attention, feature_cache, recurrent, towers
 from vlm_ddp.parallel import layers
 from vlm_ddp.util.checkpoint_info import Verdict
+
+if TYPE_CHECKING:
+    from vlm_ddp.nets.detaching.detached import Detached
 
 
 class Backbone(nn.Module):
@@ -43,6 +46,8 @@ class Backbone(nn.Module):
         self.speed_ups: list[SpeedUp] = []
         self.cache: feature_cache.FeatureCache | None = None
         self.memory: dict[str, Any] | None = None  # see `remembering`
+        self.prefix: Detached | None = None  # under --prefix detached or frozen
+        self.may_skip: Callable[[], bool] = bool  # see speed/idle.py
 
         self.plain_attention: str = net.config.get_text_config()._attn_implementation
         self.own_attention: str | None = None  # someone's function, in place of the plain one
@@ -72,7 +77,9 @@ class Backbone(nn.Module):
 
     def answer_states(self, batch: MicroBatch) -> Tensor:
         features = self.image_features(batch)
-        inputs, hidden = placing.hidden_states(self, batch, batch.inputs, features)
+        inputs, hidden = placing.hidden_states(
+            self, batch, batch.inputs, features, only_answers=True
+        )
         return hidden.index_select(0, inputs.answer_at)
 
     def answer_logits(self, batch: MicroBatch) -> Tensor:
@@ -127,6 +134,8 @@ class Backbone(nn.Module):
         name = self.own_attention or self.plain_attention
         if level == "prefix":
             name = attention.register(self.kernel, self.own_attention)
+        elif self.prefix:
+            name = attention.asking_the_row(name)
         for config in configs:
             config._attn_implementation_internal = name
 

@@ -39,9 +39,7 @@ def balancing_loss(
     """That of the plain batch, where a shared token would occur once for each sequence."""
     weights = arguments["attention_mask"]
     if "row" in arguments:
-        packed = arguments["row"].packed
-        places = torch.cat([torch.from_numpy(path) for path in packed.paths])
-        weights = places.bincount(minlength=len(packed.ids))[None].to(weights.device)
+        weights = arguments["row"].token_counts()
     function = sys.modules[type(net.base_model).__module__].load_balancing_loss_func
     experts = router_logits[0].shape[-1]
     top_k = net.config.get_text_config().num_experts_per_tok

@@ -158,7 +158,8 @@ def generate_packed(
     decoding = prefix.decoding(
         model.language_model, prefix.new_cache(model.net), prompts, arguments
     )
-    hidden = next(decoding)
+    with placing.only_for(model, prompts.lasts):
+        hidden = next(decoding)
     while True:
         tokens = writing.choose(model.head(hidden))
         open_rows = [row for row, n in enumerate(writing.rows) if writing.is_open(n)]

@@ -83,9 +83,7 @@ def fitted(
     if max(len(sequence.ids) for sequence in sequences) > limit:
         raise UserError(f"with the image tokens that an edit adds, a prompt has over {limit:,}")
     images = [resized_image(image, repeats) for image in images]
-    device = inputs.ids.device
-    new = inputs.rearrange(sequences, images)
-    return micro_batch.with_tensors(new, lambda t: t.to(device, non_blocking=True)), images
+    return micro_batch.on_device(inputs.rearrange(sequences, images), inputs.ids.device), images
 
 
 def resized_image(image: ImageInput, repeats: dict[str, np.ndarray]) -> ImageInput:

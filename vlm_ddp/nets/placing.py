@@ -1,12 +1,15 @@
 """From ids and image features to the language model's arguments, and back to hidden states."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from vlm_ddp.inputs import MicroBatch
+from vlm_ddp.inputs import ImageInput, MicroBatch
 from vlm_ddp.inputs.micro_batch import Inputs
 from vlm_ddp.inputs.packing import Packed
 from vlm_ddp.inputs.padding import Padded
@@ -19,6 +22,8 @@ from vlm_ddp.util.errors import UserError
 if TYPE_CHECKING:
     from vlm_ddp.nets.backbone import Backbone
 
+NEEDED: ContextVar[Tensor | None] = ContextVar("needed", default=None)  # see speed/idle.py
+
 
 def in_place(
     model: "Backbone", batch: MicroBatch, inputs: Inputs, features: list[Features]
@@ -28,30 +33,45 @@ def in_place(
     If an edit has changed the number of those, the inputs that come back are new ones.
     """
     net = model.net
-    if isinstance(inputs, Packed) != (model.level == "prefix"):
-        raise UserError(
-            f"this batch was made for another level of sharing than the model's, {model.level}. "
-            "A second model needs `second.set_level(model.level)`, once the check has run"
-        )
-    if isinstance(inputs, Padded) and model.level == "whole":
+    inputs, images = fitted(model, batch, inputs, features)
+    if isinstance(inputs, Packed):
+        arguments = packed_arguments(net, inputs, images, features)
+        positions = prefix.positions(net, inputs)
+        return inputs, arguments | prefix.arguments(prefix.Tree(inputs), positions)
+    if model.level == "whole":
         return inputs, with_pixels(net, inputs)
-    images = batch.images
-    if model.family.tested:
-        inputs, images = image_tokens.fitted(net, inputs, images, features)
+
     images = [images[number] for number in inputs.image_order]
     in_order = [features[number] for number in inputs.image_order]
-
-    if isinstance(inputs, Packed):
-        arguments = image_features.as_arguments(net, inputs.ids[None], images, in_order)
-        arguments |= token_types(net, inputs.types[None])
-        return inputs, arguments | prefix.arguments(net, inputs)
-
     arguments = image_features.as_arguments(net, inputs.ids, images, in_order)
     arguments |= token_types(net, inputs.types)
     arguments["attention_mask"] = inputs.real.long()
     for name, size in image_features.for_positions(net, images).items():
         arguments[name] = size.to(model.device)
     return inputs, arguments
+
+
+def fitted(
+    model: "Backbone", batch: MicroBatch, inputs: Inputs, features: list[Features]
+) -> tuple[Inputs, list[ImageInput]]:
+    """The inputs and the batch's images, with as many tokens as each image has features."""
+    if isinstance(inputs, Packed) != (model.level == "prefix"):
+        raise UserError(
+            f"this batch was made for another level of sharing than the model's, {model.level}. "
+            "A second model needs `second.set_level(model.level)`, once the check has run"
+        )
+    if model.family.tested and model.level != "whole":
+        return image_tokens.fitted(model.net, inputs, batch.images, features)
+    return inputs, batch.images
+
+
+def packed_arguments(
+    net: PreTrainedModel, row: Packed, images: list[ImageInput], features: list[Features]
+) -> dict[str, Any]:
+    images = [images[number] for number in row.image_order]
+    in_order = [features[number] for number in row.image_order]
+    arguments = image_features.as_arguments(net, row.ids[None], images, in_order)
+    return arguments | token_types(net, row.types[None])
 
 
 def with_pixels(net: PreTrainedModel, inputs: Padded) -> dict[str, Any]:
@@ -65,16 +85,33 @@ def token_types(net: PreTrainedModel, types: Tensor) -> dict[str, Any]:
 
 
 def hidden_states(
-    model: "Backbone", batch: MicroBatch, inputs: Inputs | None, features: list[Features]
+    model: "Backbone",
+    batch: MicroBatch,
+    inputs: Inputs | None,
+    features: list[Features],
+    only_answers: bool = False,
 ) -> tuple[Inputs, Tensor]:
-    """One call of `language_model`. Returns the inputs as `in_place` does, and [tokens, width]."""
+    """Calls `language_model`. Returns the inputs as `in_place` does, and [tokens, width].
+
+    With `only_answers`, no state is to be read but those at the new inputs' `answer_at`.
+    """
     assert inputs is not None
-    inputs, arguments = in_place(model, batch, inputs, features)
+    if model.prefix and model.prefix.applies():
+        if not only_answers:
+            raise UserError(
+                f"--prefix {model.prefix.mode} keeps no hidden states of the prefix, and this task "
+                "or edit asks for those of every token. Leave the flag out"
+            )
+        inputs, arguments = model.prefix.after_first_call(batch, inputs, features)
+    else:
+        inputs, arguments = in_place(model, batch, inputs, features)
     if isinstance(inputs, Padded) and inputs.decoder_ids is not None:
         arguments["decoder_input_ids"] = inputs.decoder_ids
         if model.family.tested:
             arguments |= ready_masks(inputs, model.dtype)
-    output = model.language_model(**arguments, use_cache=False)
+    needed = inputs.predictors if only_answers and isinstance(inputs, Packed) else None
+    with only_for(model, needed):
+        output = model.language_model(**arguments, use_cache=False)
     has_encoder = model.net.config.is_encoder_decoder and "inputs_embeds" in arguments
     if has_encoder and model.memory is not None and not torch.is_grad_enabled():
         model.memory["encoder"] = (arguments["inputs_embeds"], output.encoder_last_hidden_state)
@@ -83,6 +120,16 @@ def hidden_states(
     if features and not inputs.image_order:  # a blank image gives its weights a zero gradient
         hidden = hidden + 0 * sum(tensor.sum() for tensor in features[0].values())
     return inputs, hidden
+
+
+@contextmanager
+def only_for(model: "Backbone", places: Tensor | None) -> Iterator[None]:
+    """Of a packed row in this block, only the last states at these `places` will be read."""
+    earlier = NEEDED.set(places if places is not None and model.may_skip() else None)
+    try:
+        yield
+    finally:
+        NEEDED.reset(earlier)
 
 
 def ready_masks(inputs: Padded, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Is a module as the libraries have made it, or has someone edited it?"""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -22,3 +23,11 @@ def edits_of(module: nn.Module) -> list[Any]:
     """Someone's hooks and `forward`, on this module itself."""
     hooks = [hook for name in HOOKS for hook in getattr(module, name).values()]
     return [code for code in (*hooks, module.forward) if not is_from_a_library(code)]
+
+
+def edits_in(module: nn.Module, but: Iterable[nn.Module] = ()) -> list[tuple[str, int]]:
+    """What tells apart the edits of a module and of all within it, `but` those modules."""
+    found = []
+    for name, part in module.named_modules(memo=set(but)):
+        found += [(name, id(getattr(edit, "__func__", edit))) for edit in edits_of(part)]
+    return found

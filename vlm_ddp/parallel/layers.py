@@ -1,6 +1,7 @@
 """A model's repeated layers: the units of activation checkpointing, compiling and sharding."""
 
 from collections.abc import Callable
+from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
 
@@ -28,5 +29,11 @@ def checkpoint_activations(model: nn.Module) -> None:
 def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
+    if not torch.compiler.is_compiling():  # its second run must see the same context variables
+        forward = partial(in_context, copy_context(), forward)
     # The re-entrant kind gives no gradient to adapters behind frozen inputs, and confuses DDP.
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
+def in_context(context: Context, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return context.copy().run(forward, *args, **kwargs)

@@ -157,6 +157,12 @@ class Run(Progress):
             self.offset = 0
         return start.continued_in(self.checkpoint, args.use_lora)
 
+    def began_with_new_adapter(self) -> bool:
+        """Then its first weights are those of its base, also after a resume."""
+        assert self.base
+        is_base = self.identity["model"] == f"weights {self.base.fingerprint()}"
+        return bool(self.args.use_lora) and is_base
+
     def last_epoch(self) -> int:
         """The epoch that the last step lies in, counted from 0."""
         steps_per_epoch = math.ceil(self.epoch_size / self.global_batch)

@@ -23,7 +23,8 @@ from vlm_ddp.util.checkpoint_format import OPTIMIZER, STATE, newest, read_state
 from vlm_ddp.util.errors import UserError
 
 # With any of these changed it would be another run. A change to any other flag is only recorded.
-FIXED = ("task", "seed", "questions_per_image", "prompt_template", "use_lora", "freeze", "unfreeze")
+FIXED = ("task", "seed", "questions_per_image", "prompt_template")
+FIXED_WHAT_TRAINS = ("use_lora", "freeze", "unfreeze", "prefix")
 FIXED_FOR_LORA = ("lora_rank", "lora_alpha", "lora_targets", "dora", "qlora")
 
 
@@ -101,7 +102,7 @@ def refuse_another_run(
     task_flags: Iterable[str],
 ) -> None:
     before, now = saved["settings"], flags.settings(args)
-    fixed = [*FIXED, *(FIXED_FOR_LORA if args.use_lora else ()), *task_flags]
+    fixed = [*FIXED, *FIXED_WHAT_TRAINS, *(FIXED_FOR_LORA if args.use_lora else ()), *task_flags]
     differences = []
     for key in fixed:
         if without_folder(before.get(key)) != without_folder(now[key]):

@@ -42,7 +42,9 @@ def read_info(folder: Path) -> Info:
 
 def read_state(folder: Path) -> dict[str, Any]:
     read_info(folder)  # refuses a later format
-    return read_json(folder / STATE)
+    state: dict[str, Any] = read_json(folder / STATE)
+    state["settings"].setdefault("prefix", "trained")  # formats 1 and 2 have no such flag
+    return state
 
 
 def listed(run: Path) -> list[tuple[Path, dict[str, Any]]]:

@@ -2,6 +2,7 @@
 
 library.py    our steps against the library's own `forward`. This finds the edits
 gradients.py  each level of sharing, with the speed-ups, against the same code without them
+prefix.py     what --prefix adds to that
 """
 
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from torch import Tensor
 from vlm_ddp.inputs import MicroBatch
 from vlm_ddp.nets import changes, edits
 from vlm_ddp.nets.backbone import Backbone
-from vlm_ddp.nets.check import remembering, sample
+from vlm_ddp.nets.check import prefix, remembering, sample
 from vlm_ddp.nets.check.gradients import Comparison, Way, repeatable
 from vlm_ddp.nets.check.library import Library
 from vlm_ddp.nets.families import LEVELS
@@ -43,6 +44,8 @@ class Check:
         words = [f"code {edits.code_checksum()}"]
         words += [f"{one.__name__} {one.__version__}" for one in (torch, transformers, peft)]
         words += [device, str(model.dtype), f"sharing {self.wanted}", model.kernel.__name__]
+        if model.prefix:
+            words.append(f"prefix {model.prefix.mode}")
         words += [*edits.in_methods(model), *edits.in_layers(model)]
         return ", ".join(words)
 
@@ -70,6 +73,9 @@ class Check:
                     ways = self.ways_to_run_whole(finding.why_whole, verdict)
                 what = f"checked on {len(examples.chunk)} examples"
                 self.choose(comparison, ways, verdict, what)
+                if model.prefix:
+                    prefix.refuse_untrained_edit(comparison)
+                    verdict.report.append(prefix.describe(model.prefix.mode, examples))
             model.use(verdict)
             if examples.will_recur:  # while the tower remembers the cache's test image
                 with repeatable(model):
@@ -86,6 +92,8 @@ class Check:
         return verdict
 
     def ways_to_run_whole(self, why: str, verdict: Verdict) -> list[Way]:
+        if self.model.prefix:
+            raise UserError(f"--prefix {self.model.prefix.mode} doesn't suit this model: {why}")
         if self.wanted not in ("auto", "none"):
             raise UserError(f"--sharing {self.wanted} doesn't suit this model: {why}")
         verdict.report.append(f"The model runs whole, since {why}.")
@@ -114,6 +122,10 @@ class Check:
                 verdict.report.append(f"Sharing: {level},{alone} {what}: {closeness}.")
                 verdict.level, verdict.one_at_a_time = way.level, way.one_at_a_time
                 return
+            if self.model.prefix and not self.model.family.tested:
+                raise UserError(
+                    f"--prefix {self.model.prefix.mode} doesn't suit this model: {fault}"
+                )
             if self.wanted not in ("auto", "none"):
                 raise UserError(
                     f"--sharing {level} is not exact for this model: {fault}. Leave the flag out"
@@ -167,6 +179,11 @@ def leave_out_faulty(comparison: Comparison, way: Way, verdict: Verdict) -> str:
 def allowed_ways(model: Backbone, wanted: str) -> list[Way]:
     family = model.family
     possible = [level for level in LEVELS[LEVELS.index(family.highest_level) :] if level != "whole"]
+    if model.prefix and not family.tested:
+        # Only this level shows that keys, values and states are all that a prefix leaves behind.
+        if wanted not in ("auto", "prefix"):
+            raise UserError(f"for this model, --prefix {model.prefix.mode} needs --sharing prefix")
+        return [Way("prefix")]
     if wanted in ("auto", "none"):
         levels = possible if wanted == "auto" else ["none"]
         return [*map(Way, levels), Way("none", one_at_a_time=True)]

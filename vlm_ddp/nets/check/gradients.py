@@ -7,7 +7,7 @@ edit is on both sides.
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +17,11 @@ from torch import Tensor
 from vlm_ddp.inputs import MicroBatch
 from vlm_ddp.nets import changes
 from vlm_ddp.nets.backbone import Backbone
+from vlm_ddp.nets.changes import Change
 from vlm_ddp.nets.check import widening
 from vlm_ddp.nets.sharing import towers
 from vlm_ddp.nets.speed import compiling
-from vlm_ddp.parallel import sharding
+from vlm_ddp.parallel import layers, sharding
 from vlm_ddp.util.errors import UserError, is_out_of_memory, named
 
 # The largest error of the gradient, relative to its norm.
@@ -120,7 +121,14 @@ class Comparison:
         batches = self.batches(way)
         count = sum(batch.count for batch in batches)
         total = 0.0
-        with changes.made(widening.changes(model) if wide else []):
+        for_this_run = []
+        if wide:
+            for_this_run = widening.changes(model)
+        elif model.prefix and way.is_reference:  # training keeps no activations of the prefix
+            for layer in layers.find(model.part("language")):
+                recomputed = partial(layers.recomputed, layer.forward)
+                for_this_run.append(Change(layer, "forward", recomputed))
+        with changes.made(for_this_run):
             for batch in batches:
                 with repeatable(model):
                     loss = model(batch.to(model.device), self.loss) / max(count, 1)

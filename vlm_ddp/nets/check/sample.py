@@ -152,6 +152,8 @@ def leaks(model: Backbone, encoder: PromptEncoder) -> bool:
     probe = torch.zeros(length, 1, device=model.device, requires_grad=True)
 
     def add_probe(embeddings: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():  # the first call under --prefix
+            return output
         return output + probe.to(output.dtype)
 
     def last_state(model: Backbone, batch: MicroBatch) -> Tensor:

@@ -10,6 +10,7 @@ a plan of one of two kinds, and all layers follow it:
 """
 
 import re
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -49,8 +50,12 @@ class Row(Protocol):
     @property
     def runs(self) -> Runs | None: ...
 
-    def blocks(self, rule: Rule, is_causal: bool) -> list[Block]:
-        """Their masks are true where a key is visible."""
+    def blocks(self, rule: Rule, is_causal: bool, window: int | None = None) -> list[Block]:
+        """Their masks are true where a key is visible. The rule can't speak of tokens that are not
+        in the row, so for those there is the layer's `window`."""
+
+    def keys_for(self, module: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and values to attend to. Under --prefix, there are more than the row's own."""
 
 
 def sdpa(
@@ -121,7 +126,13 @@ def carrier_in(mask: Any, module: nn.Module, row: Row | None) -> Any:
 
 @torch.compiler.disable
 def plan_for(
-    kernel: Kernel, module: nn.Module, row: Row | None, carrier: Any, dtype: torch.dtype, group: int
+    kernel: Kernel,
+    module: nn.Module,
+    row: Row | None,
+    carrier: Any,
+    dtype: torch.dtype,
+    group: int,
+    window: int | None = None,
 ) -> Plan:
     """`group` is the number of query heads that share a key head."""
     carrier = carrier_in(carrier, module, row)
@@ -134,7 +145,7 @@ def plan_for(
     if runs and flash_suits(module, dtype, carrier.device):
         carrier.plans[kind] = runs
     else:
-        blocks = row.blocks(carrier.rule, carrier.is_causal)
+        blocks = row.blocks(carrier.rule, carrier.is_causal, window)
         carrier.plans[kind] = Blocks(
             [Block(lead, additive(visible.tile(group, 1), dtype)) for lead, visible in blocks]
         )
@@ -155,13 +166,16 @@ def attend(
 ) -> tuple[Tensor, None]:
     if others.get("softcap") or others.get("s_aux") is not None:
         raise UserError(f"{type(module).__name__} needs more than plain, masked attention")
-    query, key = query.to(value.dtype), key.to(value.dtype)  # rotary embeddings may widen them
     scale = scaling or query.shape[-1] ** -0.5
     if isinstance(row, (Runs, Blocks)):
         plan = row
     else:
         group = query.shape[1] // key.shape[1]
-        plan = plan_for(kernel, module, row, attention_mask, value.dtype, group)
+        window = others.get("sliding_window")
+        plan = plan_for(kernel, module, row, attention_mask, value.dtype, group, window)
+        assert row is not None
+        key, value = row.keys_for(module, key, value)
+    query, key = query.to(value.dtype), key.to(value.dtype)  # rotary embeddings may widen them
     if isinstance(plan, Runs):
         return in_runs(query, key, value, plan, dropout, scale), None
     return in_blocks(kernel, query, key, value, plan.blocks, dropout, scale), None
@@ -225,11 +239,13 @@ def attend_with_own(
     """Someone's own attention function gets each block as if it were a sequence with a mask."""
     carrier = carrier_in(attention_mask, module, row)
     if name not in carrier.plans:
-        masks = [whole_mask(block) for block in row.blocks(carrier.rule, carrier.is_causal)]
+        blocks = row.blocks(carrier.rule, carrier.is_causal, others.get("sliding_window"))
+        masks = [whole_mask(block) for block in blocks]
         if AttentionMaskInterface()[name] is not sdpa_mask:
             masks = [additive(mask, value.dtype) for mask in masks]
         carrier.plans[name] = masks
     masks = carrier.plans[name]
+    key, value = row.keys_for(module, key, value)
     queries = query.split([mask.shape[0] for mask in masks], dim=2)
     keys = key.split([mask.shape[1] for mask in masks], dim=2)
     values = value.split([mask.shape[1] for mask in masks], dim=2)
@@ -265,6 +281,25 @@ def register(kernel: Kernel, own: str | None) -> str:
     AttentionInterface.register(name, function)
     AttentionMaskInterface.register(name, rule_as_mask)
     return name
+
+
+def asking_the_row(name: str) -> str:
+    """The `attn_implementation` `name`, for padded sequences whose `row` may exchange keys."""
+
+    def function(
+        module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **others: Any
+    ) -> Any:
+        row = others.pop("row", None)
+        if row:
+            key, value = row.keys_for(module, key, value)
+        its_eager = sys.modules[type(module).__module__].__dict__.get("eager_attention_forward")
+        plain = AttentionInterface().get_interface(name, its_eager)
+        return plain(module, query, key, value, *args, **others)
+
+    new_name = re.sub("sdpa|flash|flex", "fused", f"detaching_{name}")
+    AttentionInterface.register(new_name, function)
+    AttentionMaskInterface.register(new_name, AttentionMaskInterface()[name])
+    return new_name
 
 
 def give_a_mask(name: str) -> None:

@@ -1,9 +1,12 @@
 """A frozen vision tower's output, kept on disk and shared by ranks and runs.
 
+Under --prefix frozen, a prefix's keys, values and states are kept in the same way and budget.
+
 A run gets the same result with the cache as without it, whatever was edited. So an entry is named
 by the very pixels that the tower gets, and by what the tower makes of a fixed test image.
 """
 
+import math
 import os
 import random
 import shutil
@@ -73,6 +76,7 @@ class FeatureCache:
         used = sum(size for _, size in self.evictable)
         budget = min(MAX_BYTES, (shutil.disk_usage(self.root).free + used) / 2)
         self.room = ((budget if gigabytes is None else gigabytes * 1e9) - used) / writers
+        self.giving_way: list[tuple[Path, int]] = []  # with their sizes
         self.full = False
         self.unwritten: dict[Path, Features] = {}
         self.writer = ThreadPoolExecutor(1)  # a copy from a GPU waits for it, and the loop must not
@@ -115,8 +119,14 @@ class FeatureCache:
         np.random.set_state(numpy_state)
         return None if is_random else self.root / f"{key}-{digest(features.values())}"
 
-    def entries(self, files: list[Path], keep: list[bool], compute: Compute) -> list[Features]:
-        """`compute` gets the numbers of the files that are missing. Those to `keep` are written."""
+    def entries(
+        self, files: list[Path], keep: list[bool], compute: Compute, gives_way: bool = False
+    ) -> list[Features]:
+        """`compute` gets the numbers of the files that are missing. Those to `keep` are written.
+
+        An entry that `gives_way` is removed again if one that doesn't needs its room. A prefix's
+        keys and values take many times the room of its features, and spare no more work.
+        """
         found = [self.read(file) for file in files]
         missing = [number for number, features in enumerate(found) if not features]
         if not missing:
@@ -128,7 +138,11 @@ class FeatureCache:
         for number, features in zip(missing, computed, strict=True):
             found[number] = features
             size = sum(tensor.nbytes + 256 for tensor in features.values())
-            if keep[number] and is_repeatable and self.disk_keeps_up() and self.make_room(size):
+            if not keep[number] or not is_repeatable or not self.disk_keeps_up():
+                continue
+            if self.make_room(size, [] if gives_way else self.giving_way):
+                if gives_way:
+                    self.giving_way.append((files[number], size))
                 self.unwritten[files[number]] = cloned(features)
                 self.writer.submit(self.write, files[number])
         return found
@@ -155,7 +169,7 @@ class FeatureCache:
         waiting = list(self.unwritten.values())  # at once, since the writer takes entries out
         return sum(t.nbytes for features in waiting for t in features.values()) < MAX_UNWRITTEN
 
-    def make_room(self, size: int) -> bool:
+    def make_room(self, size: int, giving_way: list[tuple[Path, int]]) -> bool:
         """Evict what has been unused longest, but nothing that was used since this run began.
 
         Otherwise a dataset larger than the cache would evict each image just before it came again.
@@ -167,6 +181,10 @@ class FeatureCache:
                     file.unlink()
                     self.room += freed
                     file.parent.rmdir()  # if it is empty now
+        while self.room < size and giving_way:
+            file, freed = giving_way.pop()
+            self.writer.submit(file.unlink, missing_ok=True)  # in turn, so after its own write
+            self.room += freed
         if self.room >= size:
             self.room -= size
             return True
@@ -187,7 +205,7 @@ class FeatureCache:
             os.replace(draft, file)
         except Exception as error:  # the pool would keep it to itself
             self.say_once(f"The feature cache can't be written ({named(error)})")
-            self.room = 0
+            self.room = -math.inf
             draft.unlink(missing_ok=True)
         finally:
             self.unwritten.pop(file, None)

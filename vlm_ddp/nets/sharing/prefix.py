@@ -33,7 +33,7 @@ class Tree:
     def runs(self) -> Runs | None:
         return self.packed.runs
 
-    def blocks(self, rule: Rule, is_causal: bool) -> list[Block]:
+    def blocks(self, rule: Rule, is_causal: bool, window: int | None = None) -> list[Block]:
         packed, blocks, start = self.packed, [], 0
         for length, lead in zip(packed.blocks, packed.leads, strict=True):
             ends = packed.ends[start : start + length] - start
@@ -49,6 +49,14 @@ class Tree:
                 blocks.append(Block(0, (ancestors | ancestors.T) & rule(queries, keys)))
             start += length
         return blocks
+
+    def keys_for(self, module: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return key, value
+
+    def token_counts(self) -> Tensor:
+        """[1, tokens]: how many sequences each token is in."""
+        places = torch.cat([torch.from_numpy(path) for path in self.packed.paths])
+        return places.bincount(minlength=len(self.packed.ids))[None].to(self.packed.ids.device)
 
     @cached_property
     def schedule(self) -> recurrent.Schedule:
@@ -71,10 +79,13 @@ class NewTokens:
     states: dict[nn.Module, State] = field(default_factory=dict)
     runs = None  # copying the keys would cost more than these few queries do
 
-    def blocks(self, rule: Rule, is_causal: bool) -> list[Block]:
+    def blocks(self, rule: Rule, is_causal: bool, window: int | None = None) -> list[Block]:
         if is_causal:
             return [Block(0, self.ancestors)]
         return [Block(0, self.ancestors & rule(self.depths[:, None], self.key_depths))]
+
+    def keys_for(self, module: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return key, value
 
     def mix(self, mixer: nn.Module, forward: Forward, hidden: Tensor) -> Tensor:
         return forward(hidden.transpose(0, 1), cache=self.states[mixer]).transpose(0, 1)
@@ -112,13 +123,13 @@ def positions_alone(net: PreTrainedModel, sequence: Tokens) -> Tensor:
     return net.base_model.get_rope_index(ids, **of_tokens, **sizes)[0]
 
 
-def arguments(net: PreTrainedModel, packed: Packed) -> dict[str, Any]:
+def arguments(row: Tree, positions: Tensor) -> dict[str, Any]:
     """What the language model needs for a packed row, beside its ids and image features."""
     return {
-        "row": Tree(packed),
-        "position_ids": positions(net, packed),
+        "row": row,
+        "position_ids": positions,
         # Without a mask, the model would take each restart of positions for a new sequence.
-        "attention_mask": torch.ones_like(packed.ids[None]),
+        "attention_mask": torch.ones_like(row.packed.ids[None]),
     }
 
 

@@ -77,13 +77,14 @@ class Schedule:
         self.source = np.zeros(len(packed.ids), np.int64)  # of each token, among all outputs
         self.outputs = 0
 
-        self.trunks = []  # the places of each batch
+        self.trunks = []  # for each batch, the places and a sequence of each trunk
         starts = np.zeros(len(paths), np.int64)  # of each sequence's rest
         trunk_rows = np.zeros(len(paths), np.int64)  # each sequence's trunk, among all their states
         rows = itertools.count()
         for batch in grouped([len(trunk) for trunk in trunks]):
             if len(trunks[batch[0]]):
-                self.trunks.append(self.add([trunks[tree] for tree in batch]))
+                members = self.on_device(np.array([trees[tree][0] for tree in batch]))
+                self.trunks.append((self.add([trunks[tree] for tree in batch]), members))
                 for tree in batch:
                     starts[trees[tree]] = len(trunks[tree])
                     trunk_rows[trees[tree]] = next(rows)
@@ -91,10 +92,11 @@ class Schedule:
         rests = [path[start:] for path, start in zip(paths, starts, strict=True)]
         step = 1 if needs_states else REST_STEP
         kinds = [(start > 0, len(rest) // step) for start, rest in zip(starts, rests, strict=True)]
-        self.rests = []  # for each batch, the places and the rows of their trunks' states
+        self.rests = []  # for each batch, the places, the sequences, and the rows of their trunks
         for batch in grouped(kinds):
             parents = self.on_device(trunk_rows[batch]) if starts[batch[0]] else None
-            self.rests.append((self.add([rests[n] for n in batch]), parents))
+            members = self.on_device(np.array(batch))
+            self.rests.append((self.add([rests[n] for n in batch]), members, parents))
         self.in_row_order = self.on_device(self.source)
         self.in_sequence_order = self.on_device(np.argsort(np.concatenate(grouped(kinds))))
 
@@ -110,8 +112,14 @@ class Schedule:
     def on_device(self, numbers: np.ndarray) -> Tensor:
         return torch.from_numpy(numbers).to(self.device, non_blocking=True)
 
-    def run(self, forward: Forward, hidden: Tensor) -> tuple[Tensor, State]:
-        """The row's output, and with `needs_states` the state at the end of each sequence."""
+    def run(
+        self, forward: Forward, hidden: Tensor, start: State | None = None
+    ) -> tuple[Tensor, State]:
+        """The row's output, and with `needs_states` the state at the end of each sequence.
+
+        `start` has the state at the beginning of each sequence, if something came before it.
+        """
+        start = start or State()
         outputs = []
 
         def run_batch(places: Tensor, state: State) -> State:
@@ -119,10 +127,12 @@ class Schedule:
             outputs.append(forward(batch, cache=state).flatten(0, 1))
             return state
 
-        after_trunks = State.stack([run_batch(places, State()) for places in self.trunks])
+        after_trunks = State.stack(
+            [run_batch(places, start.select(members)) for places, members in self.trunks]
+        )
         ends = []
-        for places, parents in self.rests:
-            state = State() if parents is None else after_trunks.select(parents)
+        for places, members, parents in self.rests:
+            state = start.select(members) if parents is None else after_trunks.select(parents)
             ends.append(run_batch(places, state))
         states = State.stack(ends).select(self.in_sequence_order) if self.needs_states else State()
         return torch.cat(outputs).index_select(0, self.in_row_order)[None], states

@@ -51,9 +51,7 @@ def compute(model: "Backbone", images: list[ImageInput]) -> list[Features]:
 
 def mode_of(model: "Backbone") -> Hashable:
     """While this stays the same, the frozen parts compute the same."""
-    edits = []
-    for name, module in model.net.named_modules(memo={model.part("language")}):  # but those
-        edits += [(name, id(getattr(edit, "__func__", edit))) for edit in stock.edits_of(module)]
+    edits = stock.edits_in(model.net, but=[model.part("language")])
     return model.training, *(speed_up.is_on for speed_up in model.speed_ups), *edits
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from vlm_ddp.nets.backbone import Backbone
-from vlm_ddp.nets.speed import cpu, fused_lora, gpu
+from vlm_ddp.nets.speed import cpu, fused_lora, gpu, idle
 
 
 def speed_up(model: Backbone, kernel: str = "auto", split_layers: bool = False) -> None:
@@ -16,6 +16,7 @@ def speed_up(model: Backbone, kernel: str = "auto", split_layers: bool = False) 
         found += gpu.speed_ups(model)
     if not split_layers:
         found.append(fused_lora.speed_up(model))
+        found.append(idle.speed_up(model))
     model.speed_ups += [one for one in found if one.changes or one.spared]
     model.set_level(model.level)
 

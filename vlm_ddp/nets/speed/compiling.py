@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from vlm_ddp.nets.backbone import Backbone
 from vlm_ddp.nets.changes import Change, SpeedUp
 from vlm_ddp.nets.sharing import attention, recurrent
+from vlm_ddp.nets.speed import idle
 from vlm_ddp.parallel import layers
 
 NAME = "compiling"
@@ -33,10 +34,14 @@ def compile_layers(model: Backbone, sharded: bool, backend: Any = "inductor") ->
     for layer in layers.find(model.part("language")):
         if model.own_attention:
             spared.append(f"the attention function {model.own_attention}")
+        elif model.prefix:  # the shapes of its two calls change with every batch
+            spared.append(f"--prefix {model.prefix.mode}")
         elif not recurrent.mixers(layer):  # how often a mixer runs changes with every batch
             compiled = torch.compile(layer.forward, dynamic=True, mode=mode, backend=backend)
             forward = partial(language_layer, model, layer, layer.forward, compiled)
             changes.append(Change(layer, "forward", forward))
+    if changes:  # the number of answer tokens would be one more shape
+        idle.leave_out(model)
     if "vision" in model.trained:  # images come in any size, so there are no graphs for these
         for layer in layers.find(model.part("vision")):
             compiled = torch.compile(layer.forward, dynamic=True, backend=backend)
