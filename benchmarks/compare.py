@@ -23,7 +23,17 @@ from typing import Any
 from benchmarks import inputs, trainers
 from benchmarks.inputs import Settings
 from benchmarks.jobs import GPU_JOBS, JOBS, Job, Setup
-from benchmarks.scripts import WORK, emptied, hardware, print_header, print_row, read_lines, timed
+from benchmarks.scripts import (
+    WORK,
+    Timed,
+    emptied,
+    hardware,
+    in_turns,
+    print_header,
+    print_row,
+    read_lines,
+    timed,
+)
 
 type Result = dict[str, Any]  # a line of results.jsonl
 
@@ -35,23 +45,26 @@ FIGURES = {
 }
 
 
-def run(trainer: str, job: Job, settings: Settings, output: Path, setup: Setup) -> dict[str, float]:
-    """One trainer's turn, with no features in its cache."""
+def prepared(trainer: str, job: Job, settings: Settings, output: Path, setup: Setup) -> Timed:
+    """One trainer's run, with no features in its cache."""
     cache = output / "cache"
     if job.kind == "recipe" and not trainers.is_peer(trainer):
         cache = Path(settings["cache"])
         if trainer == "checkout":  # off the clock it too draws its data, and makes its model
             one_step = trainers.command("checkout --max-steps 1", settings, emptied(output), setup)
+            cache = cache.with_name("cache-of-checkout")
             timed(one_step, output / "log", cache)
         shutil.rmtree(cache / "features", ignore_errors=True)
+    return Timed(trainers.command(trainer, settings, emptied(output), setup), output / "log", cache)
 
-    command = trainers.command(trainer, settings, emptied(output), setup)
-    figures = timed(command, output / "log", cache)
+
+def figures_of(run: Timed, job: Job, was_paused: bool) -> dict[str, float]:
+    output, figures = run.log_file.parent, run.figures
     for file in output.rglob("benchmark.json"):
         reported = json.loads(file.read_text())
         if reported.get("peak_memory_gb"):  # on a GPU, its memory is what counts
             figures["peak_gb"] = round(reported["peak_memory_gb"], 2)
-        if "seconds" in reported:
+        if "seconds" in reported and not was_paused:  # its own clock runs on in a pause
             figures["loop_seconds"] = round(reported["seconds"], 1)
 
     shutil.rmtree(output / "cache", ignore_errors=True)
@@ -99,9 +112,19 @@ def one_round(name: str, seed: int, setup: Setup, args: argparse.Namespace) -> N
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         settings = process.submit(inputs.prepare, name, job, setup, seed).result()
     runs = setup.work / "runs" / name / f"seed-{seed}"
+    outputs = {}
     for trainer in trainers_for(job, setup, args):
-        output = runs / "".join(trainer.split()).replace("/", "_")
-        figures = run(trainer, job, settings, output, setup)
+        outputs[trainer] = runs / "".join(trainer.split()).replace("/", "_")
+    timers = {}
+    if args.turn_seconds:
+        timers = {one: prepared(one, job, settings, outputs[one], setup) for one in outputs}
+        in_turns(list(timers.values()), args.turn_seconds)
+
+    for trainer, output in outputs.items():
+        if not args.turn_seconds:
+            timers[trainer] = prepared(trainer, job, settings, output, setup)
+            in_turns([timers[trainer]])
+        figures = figures_of(timers[trainer], job, was_paused=bool(args.turn_seconds))
         result = {"job": name, "trainer": trainer, "seed": seed, "output": str(output)}
         with (setup.work / "results.jsonl").open("a") as file:
             print(json.dumps(result | figures | {"conditions": conditions(args)}), file=file)
@@ -113,7 +136,8 @@ def one_round(name: str, seed: int, setup: Setup, args: argparse.Namespace) -> N
 
 def conditions(args: argparse.Namespace) -> str:
     """Results are comparable if these are the same."""
-    names = ("data", "offline", "tiny", "scale", "epochs", "precision", "activation_checkpointing")
+    names = ["data", "offline", "tiny", "scale", "epochs", "precision"]
+    names += ["activation_checkpointing", "turn_seconds"]
     return ", ".join([hardware(), *(f"{name}={getattr(args, name)}" for name in names)])
 
 
@@ -158,6 +182,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     peers.add_argument("--no-peers", action="store_true")
     add("--seeds", nargs="+", type=int, default=[0], help="one round of turns for each")
+    add("--turn-seconds", type=float, help="short turns even out noise; all are in memory at once")
     add("--scale", type=int, default=1, help="multiplies the number of images, but not a recipe's")
     add("--epochs", type=int, help="default: each job's")
     add("--precision", choices=("bf16", "fp32"), default="bf16")

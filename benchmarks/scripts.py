@@ -1,9 +1,11 @@
 """Running and timing the scripts as a user does, and printing tables."""
 
 import json
+import math
 import os
 import platform
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -39,22 +41,67 @@ def environment(cache: Path) -> dict[str, str]:
     }
 
 
+class Timed:
+    """A process, and the time for which it has been allowed to run."""
+
+    def __init__(self, command: Sequence[object], log_file: Path, cache: Path) -> None:
+        self.words = list(map(str, command))
+        self.log_file = log_file
+        self.cache = cache
+        self.process: subprocess.Popen[bytes] | None = None
+        self.seconds = 0.0
+        self.figures: dict[str, float] = {}  # once it has ended
+
+    def run(self, limit: float) -> None:
+        """Until it ends, or for `limit` seconds. Then it is paused, with all its children."""
+        started = time.perf_counter()
+        if self.process is None:
+            with self.log_file.open("w") as log:
+                variables = environment(self.cache)
+                self.process = subprocess.Popen(
+                    self.words, stdout=log, stderr=log, env=variables, process_group=0
+                )
+        os.killpg(self.process.pid, signal.SIGCONT)
+        ended = 0
+        while not ended and time.perf_counter() - started < limit:
+            time.sleep(0.02)
+            ended, status, usage = os.wait4(self.process.pid, os.WNOHANG)
+        self.seconds += time.perf_counter() - started
+        if not ended:
+            os.killpg(self.process.pid, signal.SIGSTOP)
+            return
+        self.process.returncode = status
+        if status:
+            text = self.log_file.read_text()
+            raise SystemExit(f"A run failed. {self.log_file} ends:\n{text[-3000:]}")
+        self.figures = {
+            "seconds": round(self.seconds, 1),
+            "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
+            "peak_gb": round(usage.ru_maxrss / 1e6, 2),
+        }
+
+    def kill(self) -> None:
+        if self.process and self.process.returncode is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+
+
+def in_turns(runs: list[Timed], seconds: float = math.inf) -> None:
+    """Only one runs at a time. In short turns, a machine whose speed drifts slows all alike."""
+    os.sync()  # the last run's checkpoints are not this run's to write
+    try:
+        while waiting := [run for run in runs if not run.figures]:
+            for run in waiting:
+                run.run(seconds)
+    finally:
+        for run in runs:
+            run.kill()
+
+
 def timed(command: Sequence[object], log_file: Path, cache: Path) -> dict[str, float]:
     """The wall time, the time of all cores together, and the peak main memory of a process."""
-    words = list(map(str, command))
-    os.sync()  # the last run's checkpoints are not this run's to write
-    with log_file.open("w") as log:
-        started = time.perf_counter()
-        process = subprocess.Popen(words, stdout=log, stderr=log, env=environment(cache))
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - started
-    if status:
-        raise SystemExit(f"A run failed. {log_file} ends:\n{log_file.read_text()[-3000:]}")
-    return {
-        "seconds": round(seconds, 1),
-        "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
-        "peak_gb": round(usage.ru_maxrss / 1e6, 2),
-    }
+    run = Timed(command, log_file, cache)
+    in_turns([run])
+    return run.figures
 
 
 def hardware() -> str:

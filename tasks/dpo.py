@@ -6,6 +6,7 @@ Both answers are branches after one image and one prompt. The reference is the m
 starts from. It scores every pair before the first step, so no second model is ever held.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -150,7 +151,8 @@ class Task(tasks.Task):
         collator.training = trains
         found: dict[int, float] = {}
         for batch in data.each_batch(collator, ranks, bar="Reference" if ranks.first else None):
-            with ranks.autocast(), detaching.as_in_training(model):  # it caches a frozen prefix
+            # As in training, a frozen prefix goes into the cache. Validation would never read it.
+            with ranks.autocast(), detaching.as_in_training(model) if trains else nullcontext():
                 chosen, rejected = model(batch.to(ranks.device), answer_logprobs).unbind(1)
             found.update(zip(batch.extra.indices, (chosen - rejected).tolist(), strict=True))
         if ranks.any(stopping.requested.is_set()):

@@ -1,4 +1,4 @@
-"""Features together: a shape of data, a task, ranks, a stop, a second run, an export.
+"""Features together: a shape of data, a task, a prefix, ranks, a stop, a second run, an export.
 
 Whatever is drawn, no held-out document trains, a stopped run ends as a whole one does, and
 validation, `evaluate.py`, the API and the export give the same answers.
@@ -118,10 +118,12 @@ def check_chain(seed, tiny, folder):
     for n in range(26):
         noise(n, (16, 12)).save(scans / f"{n}.png")
 
-    base = tiny(rng.choice(["smolvlm", "smolvlm", "qwen3_vl", "florence2"]))
+    family = rng.choice(["smolvlm", "smolvlm", "qwen3_vl", "florence2"])
+    base = tiny(family)
+    prefixes = ["trained"] if family == "florence2" else ["trained", "detached", "frozen"]
     data = draw_data(rng, folder / "one", scans, range(16), ["sheet", "records", "questions"])
     words = ["--split-ratios", "2,1,1", "--record-format", rng.choice(["questions", "json"])]
-    words += rng.choice([[], ["--use-lora"]])
+    words += [*rng.choice([[], ["--use-lora"]]), "--prefix", rng.choice(prefixes)]
     held_out = set(range(16)) - documents(trained_examples(base, data, *words))
     first = train_with_a_stop(rng, base, data, folder / "first", words)
     assert held_out
@@ -131,6 +133,7 @@ def check_chain(seed, tiny, folder):
     moved = shutil.copytree(scans, folder / "moved")
     data = draw_data(rng, folder / "two", moved, range(26), shapes)
     words = rng.choice([[], ["--use-lora"]]) + rng.choice([[], [], ["--no-validation"]])
+    words += ["--prefix", rng.choice(prefixes)]
     if task != "sft":
         words += ["--task", task]
     if task == "grpo":

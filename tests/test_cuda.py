@@ -141,6 +141,17 @@ def test_float32_on_the_gpu_matches_the_cpu_with_generation(tiny, docs, tmp_path
     assert_same_metrics(on_cpu, on_gpu, 1e-4)
 
 
+@pytest.mark.parametrize("mode", ["detached", "frozen"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma4"])
+def test_a_prefix_without_gradient_learns_in_bf16_as_on_the_cpu(tiny, docs, tmp_path, family, mode):
+    words = (*SAME, "--use-lora", "--lr", 3e-3, "--prefix", mode)
+    on_cpu = train(tiny(family), docs, tmp_path / "cpu", *words, CUDA_VISIBLE_DEVICES="")
+    on_gpu = train(tiny(family), docs, tmp_path / "gpu", *words, "--precision", "bf16")
+    losses = [metrics(run)[-1]["docs_val_loss"] for run in (on_gpu, on_cpu)]
+    assert losses[0] == pytest.approx(losses[1], rel=0.05)
+    assert "left out" not in (on_gpu / "train.log").read_text()
+
+
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
 @pytest.mark.parametrize(
     "more",

@@ -27,6 +27,7 @@ from torch.autograd.graph import allow_mutation_on_saved_tensors
 from torch.utils.flop_counter import FlopCounterMode
 
 import models
+import tasks
 from vlm_ddp.inputs.tokens import TOKEN_TYPES
 from vlm_ddp.nets.detaching import packed
 from vlm_ddp.nets.detaching.detached import Detached
@@ -195,6 +196,30 @@ def test_in_a_small_budget_the_features_come_first_and_the_result_is_the_same(
     assert metrics(small) == metrics(whole)
 
 
+def test_prefixes_never_evict_the_features_of_an_earlier_run(tiny, docs, tmp_path, empty_cache):
+    train(tiny("smolvlm"), docs, tmp_path / "first", "--use-lora", "--val-metrics", "loss")
+    features = {file: file.stat().st_ino for file in empty_cache.glob("features/*/*")}
+    budget = 1.1e-9 * sum(file.stat().st_size for file in features)
+    run = train(tiny("smolvlm"), docs, tmp_path / "run", *FROZEN, "--cache-gb", budget)
+    assert {file: file.stat().st_ino for file in empty_cache.glob("features/*/*")} == features
+    assert "images are encoded each time" not in (run / "train.log").read_text()
+
+
+def test_a_weight_that_a_hook_holds_is_frozen_on_the_prefix_too(
+    tiny, docs, tmp_path, empty_cache, monkeypatch
+):
+    def scale_a_layer(model):
+        scale = model.scale = torch.nn.Parameter(torch.ones(()))
+        layer = layers.find(model.part("language"))[0]
+        layer.register_forward_hook(lambda module, inputs, output: scale * output)
+
+    monkeypatch.setattr(models.VLM, "edit_layers", scale_a_layer)
+    words = (*FROZEN, "--lr", 0.03)
+    cached = train(tiny("smolvlm"), docs, tmp_path / "cached", *words)
+    without = train(tiny("smolvlm"), docs, tmp_path / "without", *words, "--no-feature-cache")
+    assert metrics(cached) == metrics(without)
+
+
 def test_no_other_weights_prompt_pixels_or_edit_get_an_entry(
     tiny, docs, tmp_path, empty_cache, monkeypatch
 ):
@@ -352,6 +377,47 @@ def test_an_edits_weight_that_only_the_prefix_would_train_is_refused(
     monkeypatch.setattr(models.VLM, "edit_features", lambda self, features: self.gate * features)
     train(tiny("smolvlm"), docs, tmp_path / "run", *FROZEN, status=2)
     assert "no gradient would reach what an edit has added: gate" in capsys.readouterr().err
+
+
+def test_a_hook_for_the_whole_row_is_told_why_it_fails_and_the_advice_leads_to_a_run(
+    tiny, docs, tmp_path, monkeypatch, capsys
+):
+    def loss(task, model, batch):
+        def halve_the_text(module, inputs, embeddings):
+            is_text = (batch.token_examples() >= 0).view(*embeddings.shape[:2], 1)
+            return torch.where(is_text, embeddings / 2, embeddings)
+
+        with model.net.get_input_embeddings().register_forward_hook(halve_the_text):
+            return {"loss": -model.token_logprobs(batch).sum()}
+
+    monkeypatch.setattr(tasks.Task, "loss", loss)
+    train(tiny("smolvlm"), docs, tmp_path / "packed", *FROZEN, status=2)
+    assert "With --sharing features it gets whole sequences" in capsys.readouterr().err
+    train(tiny("smolvlm"), docs, tmp_path / "whole", *FROZEN, "--sharing", "features")
+
+
+@pytest.mark.parametrize(
+    "more", [("--dora",), ("--qlora",), ("--unfreeze", "embed_tokens")], ids=" ".join
+)
+def test_each_kind_of_adapter_starts_from_the_exact_loss_and_resumes(tiny, docs, tmp_path, more):
+    words = (*FROZEN, *NO_DROPOUT, *more)
+    frozen = train(tiny("smolvlm"), docs, tmp_path / "frozen", *words)
+    exact = train(tiny("smolvlm"), docs, tmp_path / "exact", *words, "--prefix", "trained")
+    assert metrics(frozen)[1]["train_loss"] == pytest.approx(metrics(exact)[1]["train_loss"])
+    start = ("--resume-from", frozen / "epoch_1")
+    resumed = train(tiny("smolvlm"), docs, tmp_path / "resumed", *words, *start)
+    assert_same_weights(frozen / "epoch_2", resumed / "epoch_2")
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl_moe", "gemma4", "lfm2_vl"])
+def test_two_ranks_end_as_one_does_in_the_families_with_more_than_plain_attention(
+    tiny, docs, tmp_path, family
+):
+    words = (*FROZEN, *NO_DROPOUT, "--global-batch-size", 4, "--lr", 1e-4, "--epochs", 1)
+    one = train(tiny(family), docs, tmp_path / "one", *words)
+    two = train(tiny(family), docs, tmp_path / "two", *words, ranks=2)
+    assert "Sharing: prefix," in (two / "train.log").read_text()
+    assert_same_weights(one / "epoch_1", two / "epoch_1", 2e-5)
 
 
 def test_a_resume_keeps_its_mode(tiny, docs, tmp_path, capsys):

@@ -96,15 +96,27 @@ def hidden_states(
     With `only_answers`, no state is to be read but those at the new inputs' `answer_at`.
     """
     assert inputs is not None
-    if model.prefix and model.prefix.applies():
-        if not only_answers:
-            raise UserError(
-                f"--prefix {model.prefix.mode} keeps no hidden states of the prefix, and this task "
-                "or edit asks for those of every token. Leave the flag out"
-            )
-        inputs, arguments = model.prefix.after_first_call(batch, inputs, features)
-    else:
+    if not model.prefix or not model.prefix.applies():
         inputs, arguments = in_place(model, batch, inputs, features)
+        return inputs, last_states(model, inputs, arguments, features, only_answers)
+
+    if not only_answers:
+        raise UserError(
+            f"--prefix {model.prefix.mode} keeps no hidden states of the prefix, and this task or "
+            "edit asks for those of every token. Leave the flag out"
+        )
+    with model.prefix.naming_hooks():
+        inputs, arguments = model.prefix.after_first_call(batch, inputs, features)
+        return inputs, last_states(model, inputs, arguments, features, only_answers)
+
+
+def last_states(
+    model: "Backbone",
+    inputs: Inputs,
+    arguments: dict[str, Any],
+    features: list[Features],
+    only_answers: bool,
+) -> Tensor:
     if isinstance(inputs, Padded) and inputs.decoder_ids is not None:
         arguments["decoder_input_ids"] = inputs.decoder_ids
         if model.family.tested:
@@ -118,8 +130,10 @@ def hidden_states(
 
     hidden = output.last_hidden_state.flatten(0, 1)
     if features and not inputs.image_order:  # a blank image gives its weights a zero gradient
-        hidden = hidden + 0 * sum(tensor.sum() for tensor in features[0].values())
-    return inputs, hidden
+        hidden = hidden + 0 * sum(
+            tensor.sum(dtype=torch.float32) for tensor in features[0].values()
+        )
+    return hidden
 
 
 @contextmanager

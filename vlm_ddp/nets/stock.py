@@ -25,9 +25,6 @@ def edits_of(module: nn.Module) -> list[Any]:
     return [code for code in (*hooks, module.forward) if not is_from_a_library(code)]
 
 
-def edits_in(module: nn.Module, but: Iterable[nn.Module] = ()) -> list[tuple[str, int]]:
-    """What tells apart the edits of a module and of all within it, `but` those modules."""
-    found = []
-    for name, part in module.named_modules(memo=set(but)):
-        found += [(name, id(getattr(edit, "__func__", edit))) for edit in edits_of(part)]
-    return found
+def edits_in(module: nn.Module, but: Iterable[nn.Module] = ()) -> list[Any]:
+    """Those of a module and of all within it, `but` those modules."""
+    return [edit for _, part in module.named_modules(memo=set(but)) for edit in edits_of(part)]

@@ -98,8 +98,7 @@ def write_defaults(folder: Path, encoder: PromptEncoder, info: Info) -> None:
     # Without a temperature, vLLM and llama.cpp sample. `GenerationConfig` won't save one of 0.
     greedy = {"do_sample": False, "temperature": 0.0, "use_cache": True}
     update(folder / "generation_config.json", greedy | {"eos_token_id": sorted(encoder.stop)})
-    keep_markup(folder, encoder)
-    drop_token_without_embedding(folder, encoder)
+    write_tokenizer(folder, markup_of(encoder), without_embedding(folder, encoder))
     if encoder.config.model_type == expert_layout.MODEL_TYPE:
         for file in folder.glob("model*.safetensors"):
             expert_layout.transpose(file, file)
@@ -129,10 +128,10 @@ def speaker_before_images(encoder: ChatEncoder) -> str:
     return re.split(r"[\s>]", without_space)[-1]
 
 
-def keep_markup(folder: Path, encoder: PromptEncoder) -> None:
+def markup_of(encoder: PromptEncoder) -> set[str]:
     """Servers drop every special token from an answer, even a model's words such as <loc_12>.
 
-    So only the tokens that frame a turn or have a role stay special. No id changes.
+    So only the tokens that frame a turn or have a role may stay special. These are the others.
     """
     tokenizer = encoder.tokenizer
     with_a_role = set(tokenizer.special_tokens_map.values())
@@ -140,36 +139,37 @@ def keep_markup(folder: Path, encoder: PromptEncoder) -> None:
     for number, token in tokenizer.added_tokens_decoder.items():
         if token.special and number not in encoder.control and token.content not in with_a_role:
             markup.add(token.content)
-
-    settings = read_json(folder / "tokenizer_config.json")
-    changes: dict[str, Any] = {"clean_up_tokenization_spaces": False}
-    if isinstance(settings.get("extra_special_tokens"), list):
-        listed = settings["extra_special_tokens"]
-        changes["extra_special_tokens"] = [token for token in listed if token not in markup]
-    update(folder / "tokenizer_config.json", changes)
-
-    if markup:
-        tokens = read_json(folder / "tokenizer.json")["added_tokens"]
-        for token in tokens:
-            if token["content"] in markup:
-                token["special"] = False
-        update(folder / "tokenizer.json", {"added_tokens": tokens})
+    return markup
 
 
-def drop_token_without_embedding(folder: Path, encoder: PromptEncoder) -> None:
+def without_embedding(folder: Path, encoder: PromptEncoder) -> set[str]:
     """Whenever it loads, SmolVLM's processor adds that model's end of a turn to the tokenizer.
     granite-docling has no embedding for it, and llama.cpp's converter refuses such a token."""
     end = getattr(encoder.processor, "end_of_utterance_token", None)
     if not end or encoder.tokenizer.convert_tokens_to_ids(end) != len(encoder.tokenizer) - 1:
-        return
+        return set()
     if len(encoder.tokenizer) <= read_json(folder / "config.json")["text_config"]["vocab_size"]:
+        return set()
+    return {end}
+
+
+def write_tokenizer(folder: Path, markup: set[str], dropped: set[str]) -> None:
+    """The `markup` is no longer special, and the `dropped` tokens are gone. No other id changes."""
+    listed = read_json(folder / "tokenizer_config.json").get("extra_special_tokens")
+    changes: dict[str, Any] = {"clean_up_tokenization_spaces": False}
+    if isinstance(listed, list):
+        not_special = markup | dropped
+        changes["extra_special_tokens"] = [token for token in listed if token not in not_special]
+    update(folder / "tokenizer_config.json", changes)
+    if not markup and not dropped:
         return
+
     tokens = read_json(folder / "tokenizer.json")["added_tokens"]
-    tokens = [token for token in tokens if token["content"] != end]
-    update(folder / "tokenizer.json", {"added_tokens": tokens})
-    listed = read_json(folder / "tokenizer_config.json").get("extra_special_tokens") or []
-    listed = [token for token in listed if token != end]
-    update(folder / "tokenizer_config.json", {"extra_special_tokens": listed})
+    for token in tokens:
+        if token["content"] in markup:
+            token["special"] = False
+    kept = [token for token in tokens if token["content"] not in dropped]
+    update(folder / "tokenizer.json", {"added_tokens": kept})
 
 
 def drop_absent_layers(folder: Path) -> None:

@@ -12,11 +12,12 @@ from vlm_ddp.inputs.micro_batch import Inputs
 from vlm_ddp.inputs.packing import Packed
 from vlm_ddp.inputs.padding import Padded
 from vlm_ddp.inputs.tokens import Tokens
-from vlm_ddp.nets import placing
+from vlm_ddp.nets import placing, stock
 from vlm_ddp.nets.backbone import Backbone
 from vlm_ddp.nets.detaching import packed, plain
 from vlm_ddp.nets.image_features import Features
 from vlm_ddp.nets.sharing import prefix
+from vlm_ddp.util.errors import UserError, is_out_of_memory, named
 
 
 class Detached:
@@ -31,6 +32,21 @@ class Detached:
     def applies(self) -> bool:
         """Validation and generation need no gradient. They run as a server would."""
         return torch.is_grad_enabled() or self.without_gradient
+
+    @contextmanager
+    def naming_hooks(self) -> Iterator[None]:
+        """A hook that was written for a whole row fails on a part of it, with a shape's error."""
+        try:
+            yield
+        except (RuntimeError, IndexError) as error:
+            has_hooks = self.model.level == "prefix" and stock.edits_in(self.model.net)
+            if is_out_of_memory(error) or not has_hooks:
+                raise
+            raise UserError(
+                f"under --prefix {self.mode} a hook gets the prefixes and the rest as two rows, "
+                f"and this raises {named(error).rstrip('.')}. With --sharing features it gets "
+                "whole sequences"
+            ) from error
 
     def after_first_call(
         self, batch: MicroBatch, inputs: Inputs, features: list[Features]

@@ -10,7 +10,7 @@ from torch import Tensor
 from vlm_ddp.inputs import Encoded, ImageInput, PromptEncoder, micro_batch
 from vlm_ddp.inputs.micro_batch import BLANK
 from vlm_ddp.inputs.tokens import Tokens
-from vlm_ddp.nets import changes, image_features, placing, stock
+from vlm_ddp.nets import changes, edits, image_features, placing, stock
 from vlm_ddp.nets.backbone import Backbone
 from vlm_ddp.nets.changes import Change
 from vlm_ddp.nets.detaching.detached import Detached
@@ -26,21 +26,35 @@ class Frozen(Detached):
         self, model: Backbone, sharded: bool, encoder: PromptEncoder, from_base: bool
     ) -> None:
         super().__init__(model, sharded)
-        if from_base and not model.own_weights:
-            self.to_start = without_adapter(model)
+        self.trained = {f"start.{name}": w for name, w in model.named_weights() if w.requires_grad}
+        self.adapter_off: list[Change] = []
+        if from_base and all(".lora_" in name for name in self.trained):
+            self.adapter_off = without_adapter(model)
         elif sharded:
             raise UserError(
                 "--prefix frozen would need a whole copy of the weights that train on each rank. "
-                "With sharded weights, start a new adapter, or use --prefix detached"
+                "With sharded weights, train only a new adapter, or use --prefix detached"
             )
         else:
-            self.starting_weights, self.to_start = copied(model)
+            self.starting_weights = {name: w.detach().clone() for name, w in self.trained.items()}
         self.encoder = encoder
+        self.edits = stock.edits_in(model.net)
 
     @contextmanager
     def first_call(self) -> Iterator[None]:
-        with super().first_call(), changes.made([*self.to_start, *in_eval(self.model)]):
-            yield
+        current = {name: self.trained[name].data for name in self.starting_weights}
+        self.put_in_place(self.starting_weights)
+        try:
+            with super().first_call(), changes.made([*self.adapter_off, *in_eval(self.model)]):
+                yield
+        finally:
+            self.put_in_place(current)
+
+    def put_in_place(self, tensors: dict[str, Tensor]) -> None:
+        """Within the same `Parameter`s, since a hook may hold one. Nothing is copied."""
+        for name, tensor in tensors.items():
+            self.trained[name].data = tensor
+        torch.clear_autocast_cache()
 
     def entries(
         self, prefixes: list[Tokens], images: list[ImageInput], features: list[Features]
@@ -73,16 +87,19 @@ class Frozen(Detached):
         return feature_cache.digest(tensors)
 
     def folder(self) -> Path | None:
-        """Named by the starting weights, and by what they make of a fixed test prefix."""
+        """Named by the starting weights and the code, and by what they make of a test prefix."""
         model = self.model
-        if model.cache is None:
+        if model.cache is None or stock.edits_in(model.net) != self.edits:  # as for the tower
             return None
         versions = [weight._version for weight in self.starting_weights.values()]  # for a resume
         speed_ups = [speed_up.is_on for speed_up in model.speed_ups]
-        mode = ("prefix", *versions, *speed_ups, *stock.edits_in(model.part("language")))
+        mode = ("prefix", *versions, *speed_ups)
         if mode not in model.cache.folders:
             weights = self.all_starting_weights()
-            key = feature_cache.digest(weights, towers.batches_frozen_tower(model))
+            # The test prefix is short, and an edit or a window may act only on a long one.
+            code = (edits.code_checksum(), edits.models_checksum(model))
+            config = model.net.config.get_text_config().to_json_string()
+            key = feature_cache.digest(weights, (code, config, towers.batches_frozen_tower(model)))
             model.cache.folders[mode] = model.cache.folder_for(key, self.read_test_prefix)
         return model.cache.folders[mode]
 
@@ -109,20 +126,6 @@ def without_adapter(model: Backbone) -> list[Change]:
     """peft's own switch would also freeze the adapter's weights, and DDP needs them as they are."""
     layers = [module for module in model.modules() if hasattr(module, "_disable_adapters")]
     return [Change(layer, "_disable_adapters", True) for layer in layers]
-
-
-def copied(model: Backbone) -> tuple[dict[str, Tensor], list[Change]]:
-    """Copies of the weights that train, by name, and the changes that put them in their place."""
-    trained = {name: weight for name, weight in model.named_weights() if weight.requires_grad}
-    copies = {f"start.{name}": weight.detach().clone() for name, weight in trained.items()}
-    copy_of = dict(zip(map(id, trained.values()), copies.values(), strict=True))
-    found = []
-    for module in model.modules():
-        own = module._parameters
-        if any(id(weight) in copy_of for weight in own.values()):
-            at_start = {name: copy_of.get(id(weight), weight) for name, weight in own.items()}
-            found.append(Change(module, "_parameters", at_start))
-    return copies, found
 
 
 def in_eval(model: Backbone) -> list[Change]:

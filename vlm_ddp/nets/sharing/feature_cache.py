@@ -69,15 +69,17 @@ class FeatureCache:
         self.key, self.test_image, self.device = key, test_image, device
         self.root = storage.cache_root() / "features"
         self.folders: dict[Hashable, Path | None] = {}  # by the model's mode
+        self.edits: list[object] = []  # that the tower had when the cache was set up
         self.root.mkdir(exist_ok=True)
         self.started = time.time()
         entries = sorted(filter(None, map(age_and_size, self.root.glob("*/*"))), reverse=True)
         self.evictable = [(file, size) for _, size, file in entries]  # the oldest last
+        self.of_others = [one for one in self.evictable if not one[0].parent.name.startswith(key)]
+        self.giving_way: dict[Path, int] = {}  # with their sizes
         used = sum(size for _, size in self.evictable)
         budget = min(MAX_BYTES, (shutil.disk_usage(self.root).free + used) / 2)
         self.room = ((budget if gigabytes is None else gigabytes * 1e9) - used) / writers
-        self.giving_way: list[tuple[Path, int]] = []  # with their sizes
-        self.full = False
+        self.said: set[str] = set()
         self.unwritten: dict[Path, Features] = {}
         self.writer = ThreadPoolExecutor(1)  # a copy from a GPU waits for it, and the loop must not
 
@@ -124,11 +126,13 @@ class FeatureCache:
     ) -> list[Features]:
         """`compute` gets the numbers of the files that are missing. Those to `keep` are written.
 
-        An entry that `gives_way` is removed again if one that doesn't needs its room. A prefix's
-        keys and values take many times the room of its features, and spare no more work.
+        A prefix's keys and values take many times the room of its features, and spare no more
+        work. So such an entry `gives_way`: it never evicts this tower's features. They evict it.
         """
         found = [self.read(file) for file in files]
         missing = [number for number, features in enumerate(found) if not features]
+        if gives_way:
+            self.giving_way |= {f: size_of(one) for f, one in zip(files, found, strict=True) if one}
         if not missing:
             return found
 
@@ -137,15 +141,26 @@ class FeatureCache:
         is_repeatable = random_state(self.device) == before
         for number, features in zip(missing, computed, strict=True):
             found[number] = features
-            size = sum(tensor.nbytes + 256 for tensor in features.values())
-            if not keep[number] or not is_repeatable or not self.disk_keeps_up():
-                continue
-            if self.make_room(size, [] if gives_way else self.giving_way):
-                if gives_way:
-                    self.giving_way.append((files[number], size))
-                self.unwritten[files[number]] = cloned(features)
-                self.writer.submit(self.write, files[number])
+            if keep[number] and is_repeatable and self.disk_keeps_up():
+                self.add(files[number], features, gives_way)
         return found
+
+    def add(self, file: Path, features: Features, gives_way: bool) -> None:
+        size = size_of(features)
+        self.evict(self.of_others if gives_way else self.evictable, size)
+        while self.room < size and self.giving_way and not gives_way:
+            other, freed = self.giving_way.popitem()
+            self.writer.submit(other.unlink, missing_ok=True)  # in turn, so after its own write
+            self.room += freed
+        if self.room < size:
+            what = "prefixes are read" if gives_way else "images are encoded"
+            self.say_once("The feature cache is full (see --cache-gb)", what)
+            return
+        self.room -= size
+        if gives_way:
+            self.giving_way[file] = size
+        self.unwritten[file] = cloned(features)
+        self.writer.submit(self.write, file)
 
     def read(self, file: Path) -> Features:
         """Empty for a miss. So is a file that is damaged, say by a power cut."""
@@ -169,32 +184,23 @@ class FeatureCache:
         waiting = list(self.unwritten.values())  # at once, since the writer takes entries out
         return sum(t.nbytes for features in waiting for t in features.values()) < MAX_UNWRITTEN
 
-    def make_room(self, size: int, giving_way: list[tuple[Path, int]]) -> bool:
-        """Evict what has been unused longest, but nothing that was used since this run began.
+    def evict(self, candidates: list[tuple[Path, int]], size: int) -> None:
+        """What has been unused longest, but nothing that was used since this run began.
 
         Otherwise a dataset larger than the cache would evict each image just before it came again.
         """
-        while self.room < size and self.evictable:
-            file, freed = self.evictable.pop()
+        while self.room < size and candidates:
+            file, freed = candidates.pop()
             with suppress(OSError):  # another rank was faster
                 if file.stat().st_mtime < self.started:
                     file.unlink()
                     self.room += freed
                     file.parent.rmdir()  # if it is empty now
-        while self.room < size and giving_way:
-            file, freed = giving_way.pop()
-            self.writer.submit(file.unlink, missing_ok=True)  # in turn, so after its own write
-            self.room += freed
-        if self.room >= size:
-            self.room -= size
-            return True
-        self.say_once("The feature cache is full (see --cache-gb)")
-        return False
 
-    def say_once(self, cause: str) -> None:
-        if not self.full:
-            log.info(f"{cause}, so further images are encoded each time.")
-        self.full = True
+    def say_once(self, cause: str, what: str = "images are encoded") -> None:
+        if what not in self.said:
+            log.info(f"{cause}, so further {what} each time.")
+        self.said.add(what)
 
     def write(self, file: Path) -> None:
         draft = file.with_name(f".{uuid.uuid4().hex}")
@@ -212,6 +218,11 @@ class FeatureCache:
 
     def close(self) -> None:
         self.writer.shutdown()
+
+
+def size_of(features: Features) -> int:
+    """In bytes, with the file's header."""
+    return sum(tensor.nbytes + 256 for tensor in features.values())
 
 
 def checksum(features: Features) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import batched
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ def compute(model: "Backbone", images: list[ImageInput]) -> list[Features]:
     if not can_cache(model):
         return in_batches(model, partial(image_features.compute, model.net), images)
     encode = partial(in_batches, model, partial(run_frozen_parts, model))
-    if model.cache and model.level != "none":
+    if model.cache and uses_cache(model):
         features = model.cache.features(images, encode, mode_of(model))
     else:
         features = encode(images)
@@ -50,14 +50,28 @@ def compute(model: "Backbone", images: list[ImageInput]) -> list[Features]:
 
 
 def mode_of(model: "Backbone") -> Hashable:
-    """While this stays the same, the frozen parts compute the same."""
-    edits = stock.edits_in(model.net, but=[model.part("language")])
-    return model.training, *(speed_up.is_on for speed_up in model.speed_ups), *edits
+    """When this changes, the frozen parts may compute something else."""
+    return model.training, *(speed_up.is_on for speed_up in model.speed_ups)
+
+
+def edits_of_tower(model: "Backbone") -> list[Any]:
+    """Hooks and the like, on the vision tower and the projector."""
+    found = []
+    for part in model.net.base_model.children():
+        found += stock.edits_in(part, but=[model.part("language")])
+    return found
+
+
+def uses_cache(model: "Backbone") -> bool:
+    """A hook that comes later, as within a task's loss, may do something else at each step."""
+    if model.cache is None or model.level == "none":
+        return False
+    return edits_of_tower(model) == model.cache.edits
 
 
 def open_cache(model: "Backbone") -> None:
     """Find the cache's folder for the model's mode now, and not at its first use."""
-    if model.cache and model.level != "none":
+    if model.cache and uses_cache(model):
         encode = partial(in_batches, model, partial(run_frozen_parts, model))
         model.cache.folder_of_tower(encode, mode_of(model))
 
@@ -130,4 +144,5 @@ def use_cache(
     weights = [state[name] for name in state if model.parts.of(name) in frozen]
     key = feature_cache.digest(weights, batches_frozen_tower(model))
     cache = feature_cache.FeatureCache(key, test_image(), model.device, gigabytes, writers)
+    cache.edits = edits_of_tower(model)
     model.speed_ups.append(SpeedUp(CACHE, [Change(model, "cache", cache)]))
