@@ -62,15 +62,18 @@ class Check:
         verdict = Verdict(self.key(), tried=self.speed_ups())
         ways = allowed_ways(model, self.wanted)
         library = Library(model, examples.encoder, examples.short(), self.any_rank)
+        plain = Way("none", one_at_a_time=True, is_reference=True)
+        leaks = partial(sample.leaks, model, examples.encoder)
+        comparison = Comparison(model, plain, examples.batches, loss, leaks, self.any_rank)
         with changes.made(remembering.tower(model)):
             with self.checking():
+                if model.family.tested and "vision" in model.trained:
+                    _ = comparison.reference  # first, so that the library reuses its tower's output
                 finding = library.compare()
-                plain = Way("whole" if finding.why_whole else "none", True, is_reference=True)
-                leaks = partial(sample.leaks, model, examples.encoder)
-                comparison = Comparison(model, plain, examples.batches, loss, leaks, self.any_rank)
-                verdict.unused = never_used(model, comparison.reference.gradients)
                 if finding.why_whole:
+                    comparison.plain = plain._replace(level="whole")
                     ways = self.ways_to_run_whole(finding.why_whole, verdict)
+                verdict.unused = never_used(model, comparison.reference.gradients)
                 what = f"checked on {len(examples.chunk)} examples"
                 self.choose(comparison, ways, verdict, what)
                 if model.prefix:

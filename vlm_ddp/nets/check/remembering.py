@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from vlm_ddp.nets import edits
 from vlm_ddp.nets.backbone import Backbone
@@ -26,15 +27,20 @@ def tower(model: Backbone) -> list[Change]:
     forward, outputs = tower.forward, {}
 
     def remembering(*args: Any, **kwargs: Any) -> Any:
-        if trains and torch.is_grad_enabled():
-            return forward(*args, **kwargs)
         given = dict([*enumerate(args), *sorted(kwargs.items())])
         tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
         options = {name: v for name, v in given.items() if name not in tensors and v}
         mode = (model.dtype, tower.training, [speed_up.is_on for speed_up in within])
         key = feature_cache.digest(tensors.values(), (list(tensors), options, mode))
-        if key not in outputs:
-            outputs[key] = forward(*args, **kwargs)
-        return copy.deepcopy(outputs[key])  # the model may change it
+        if key in outputs and not (trains and torch.is_grad_enabled()):
+            return detached_copy(outputs[key])
+        output = forward(*args, **kwargs)
+        outputs[key] = detached_copy(output)  # the model may change it
+        return output
 
     return [Change(tower, "forward", remembering)]
+
+
+def detached_copy(output: Any) -> Any:
+    tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+    return copy.deepcopy(output, {id(tensor): tensor.detach().clone() for tensor in tensors})
