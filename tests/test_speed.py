@@ -9,6 +9,7 @@ import torch
 from support import ALL_FAMILIES, MAIN_FAMILIES, Parts, assert_equals_plain, noise, train
 from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
+from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from vlm_ddp.nets import generation, placing
@@ -230,3 +231,19 @@ def test_a_hook_or_a_task_that_reads_every_tokens_last_state_gets_the_true_ones(
         return seen
 
     torch.testing.assert_close(states(speed_up=True), states(speed_up=False))
+
+
+def test_florences_layers_drop_at_their_rate_without_drawing_a_mask(tiny, docs):
+    parts = Parts(tiny("florence2"), docs, "--dropout", 0.4)
+    layer = layers.find(parts.model.part("language"))[0]
+    layer.self_attn.dropout = 0.0
+    kept = []
+    layer.fc2.register_forward_pre_hook(
+        lambda _, inputs: kept.append((inputs[0] != 0).float().mean())
+    )
+    hidden = torch.randn(8, 100, layer.embed_dim)
+    with profile() as profiler:
+        layer(hidden, None)
+    layer.eval()(hidden, None)
+    assert kept == pytest.approx([0.6, 1.0], abs=0.02)
+    assert not [event for event in profiler.events() if "bernoulli" in event.name]

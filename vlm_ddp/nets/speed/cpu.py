@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -15,6 +16,8 @@ from transformers.masking_utils import sdpa_mask
 from vlm_ddp.nets.backbone import Backbone
 from vlm_ddp.nets.changes import Change, SpeedUp
 from vlm_ddp.nets.sharing import attention
+from vlm_ddp.nets.stock import package_of
+from vlm_ddp.parallel import layers
 
 STRIP = 512  # queries
 
@@ -33,6 +36,11 @@ def cheaper_dropout(model: Backbone) -> SpeedUp:
         if isinstance(layer, LoraLayer):
             stock = [one for one in layer.lora_dropout.values() if type(one) is nn.Dropout]
             changes += [Change(dropout, "__class__", Dropout) for dropout in stock]
+    for layer in layers.find(model.part("language")):
+        # BART's layers, as in Florence-2, call `F.dropout` themselves.
+        is_stock = package_of(layer.forward) == "transformers" and "forward" not in vars(layer)
+        if is_stock and getattr(layer, "activation_dropout", 0):
+            changes.append(Change(layer, "__class__", with_fast_dropout(type(layer))))  # type: ignore[arg-type]
     return SpeedUp("cheaper dropout", changes)
 
 
@@ -154,3 +162,23 @@ def row_of_draws(length: int, probability: float, dtype: torch.dtype) -> Tensor:
 class Dropout(nn.Dropout):
     def forward(self, values: Tensor) -> Tensor:
         return fast_dropout(values, self.p) if self.training else values
+
+
+class FastDropout(TorchFunctionMode):
+    """In this block, and in this thread, `F.dropout` is `fast_dropout`."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.dropout and kwargs["training"] and not kwargs["inplace"]:
+            return fast_dropout(args[0], kwargs["p"])
+        return function(*args, **kwargs or {})
+
+
+@cache
+def with_fast_dropout(kind: Any) -> type:
+    def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not layer.training or torch.compiler.is_compiling():
+            return kind.forward(layer, *args, **kwargs)
+        with FastDropout():
+            return kind.forward(layer, *args, **kwargs)
+
+    return type(f"{kind.__name__}WithFastDropout", (kind,), {"forward": forward})
