@@ -24,7 +24,8 @@ def tower(model: Backbone) -> list[Change]:
         return []
     parts = set(map(id, [*tower.modules(), *attention.configs_of(tower)]))
     within = [one for one in model.speed_ups if any(id(c.target) in parts for c in one.changes)]
-    forward, outputs = tower.forward, {}
+    forward = tower.forward
+    outputs: dict[str, Any] = {}
 
     def remembering(*args: Any, **kwargs: Any) -> Any:
         given = dict([*enumerate(args), *sorted(kwargs.items())])

@@ -39,7 +39,7 @@ def cheaper_dropout(model: Backbone) -> SpeedUp:
     for layer in layers.find(model.part("language")):
         # BART's layers, as in Florence-2, call `F.dropout` themselves.
         is_stock = package_of(layer.forward) == "transformers" and "forward" not in vars(layer)
-        if is_stock and getattr(layer, "activation_dropout", 0):
+        if is_stock and getattr(layer, "activation_dropout", None):
             changes.append(Change(layer, "__class__", with_fast_dropout(type(layer))))  # type: ignore[arg-type]
     return SpeedUp("cheaper dropout", changes)
 
