@@ -20,6 +20,7 @@ from unittest import mock
 if "VLM_DDP_TEST_OWNER" not in os.environ:
     HOME = tempfile.mkdtemp(prefix="vlm-ddp-tests-")
     os.environ.update(VLM_DDP_TEST_OWNER="1", HF_HOME=HOME, HF_HUB_OFFLINE="1")
+    os.environ.pop("HF_HUB_ETAG_TIMEOUT", None)  # one of over 24 days overflows in httpcore2
     os.environ["OMP_NUM_THREADS"] = "1"  # threads gain nothing here, and spin on shared cores
     atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 if not os.environ.get("VLM_DDP_TEST_CUDA"):
