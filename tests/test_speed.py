@@ -139,8 +139,11 @@ def test_reading_tokens_eight_at_a_time_gives_the_same_answers(tiny, docs, tempe
 
 
 @pytest.mark.parametrize("family", ["florence2", "smolvlm", "qwen3_vl"])
-def test_the_check_runs_a_frozen_tower_once_on_each_side(tiny, docs, family, monkeypatch):
-    parts = Parts(tiny(family), docs, "--use-lora")
+@pytest.mark.parametrize(("dtype", "passes"), [(torch.float32, 1), (torch.bfloat16, 2)], ids=str)
+def test_the_check_runs_a_frozen_tower_again_only_if_a_speed_up_acts_within_it(
+    tiny, docs, family, dtype, passes, monkeypatch
+):
+    parts = Parts(tiny(family), docs, "--use-lora", dtype=dtype)
     runs = []
     first_layer = layers.find(parts.model.part("vision"))[0]
     forward = type(first_layer).forward
@@ -152,7 +155,7 @@ def test_the_check_runs_a_frozen_tower_once_on_each_side(tiny, docs, family, mon
 
     monkeypatch.setattr(type(first_layer), "forward", counted)
     verdict = Check(parts.model).on_prompts(Sample(parts.model, parts.encoder, parts.examples))
-    assert verdict.level == parts.model.family.highest_level and runs.count(first_layer) == 2
+    assert verdict.level == parts.model.family.highest_level and runs.count(first_layer) == passes
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen2_vl"])

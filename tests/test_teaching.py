@@ -119,8 +119,9 @@ def test_one_more_logged_number(edited):
 
 
 def test_early_stopping(edited):
+    too_high = ("--lr", 0.3, "--schedule", "constant")  # so that the loss soon stops falling
     folder = edited(
-        "early_stopping", "--lr", 0.3, "--epochs", 9, "--eval-steps", 2, "--val-metrics", "loss"
+        "early_stopping", *too_high, "--epochs", 9, "--eval-steps", 2, "--val-metrics", "loss"
     )
     best = checkpoint_format.read_state(checkpoint_format.best(folder))["progress"]["step"]
     assert metrics(folder)[-1]["step"] == best + 4 < 36

@@ -6,7 +6,7 @@ prefix.py     what --prefix adds to that
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -68,7 +68,10 @@ class Check:
         with changes.made(remembering.tower(model)):
             with self.checking():
                 if model.family.tested and "vision" in model.trained:
-                    _ = comparison.reference  # first, so that the library reuses its tower's output
+                    # First, so that the library reuses its tower's output. An error comes again
+                    # below, unless the library has a better message for it.
+                    with suppress(ValueError, TypeError, RuntimeError):
+                        _ = comparison.reference
                 finding = library.compare()
                 if finding.why_whole:
                     comparison.plain = plain._replace(level="whole")

@@ -64,7 +64,7 @@ def edits_of_tower(model: "Backbone") -> list[Any]:
 
 def uses_cache(model: "Backbone") -> bool:
     """A hook that comes later, as within a task's loss, may do something else at each step."""
-    if model.cache is None or model.level == "none":
+    if model.cache is None or model.level in ("none", "whole"):
         return False
     return edits_of_tower(model) == model.cache.edits
 
