@@ -8,6 +8,7 @@ Without a type it runs all of them, and writes the table of docs/model_types.md.
 import argparse
 import io
 import json
+import math
 import os
 import re
 import shutil
@@ -21,6 +22,7 @@ import torch
 import transformers as hf
 from PIL import Image
 
+import evaluate
 import train_ddp
 from vlm_ddp import export
 from vlm_ddp.nets import families
@@ -58,6 +60,22 @@ def validation_loss(run: Path, line: int) -> float:
     return next(value for name, value in row.items() if name.endswith("_val_loss"))
 
 
+def answers_differ(model: Path, dataset: Path, work: Path) -> bool:
+    """Between a packed row and the library's own `generate`."""
+    words: list[object] = ["--model", model, "--dataset", dataset, "--precision", "fp32"]
+    words += ["--nproc", 1, "--max-new-tokens", 10]
+    found = []
+    for level in ("prefix", "none"):
+        command(evaluate.main, *words, "--sharing", level, "--output", work / level)
+        lines = (work / level / "predictions.jsonl").read_text().splitlines()
+        found.append(list(map(json.loads, lines)))
+    for ours, plain in zip(*found, strict=True):
+        is_close = math.isclose(ours["logprob"], plain["logprob"], rel_tol=1e-3)
+        if ours["prediction"] != plain["prediction"] or not is_close:
+            return True
+    return False
+
+
 def try_type(model: Path, dataset: Path, work: Path) -> Outcome:
     """One step of LoRA, a resume for another, and an export, which must give the same loss."""
     common: list[object] = ["--dataset", dataset, "--output-dir", work, "--report-to", "none"]
@@ -72,6 +90,9 @@ def try_type(model: Path, dataset: Path, work: Path) -> Outcome:
         again = ["--model", work / "merged", "--run-name", "full", "--max-steps", 1]
         again += ["--lr", 1e-30]
         command(train_ddp.main, *common, *again, "--val-metrics", "loss")
+        level = re.findall(r"Sharing: (\w+),", printed)[0]
+        if level == "prefix" and answers_differ(work / "merged", dataset, work):
+            return Outcome("failed", "a packed row gives other answers")
     except Stopped as stop:
         status, printed = stop.args
         message = printed.rpartition("error: ")[2].strip().partition("\n")[0]
@@ -79,7 +100,6 @@ def try_type(model: Path, dataset: Path, work: Path) -> Outcome:
     if abs(validation_loss(work / "lora", -1) - validation_loss(work / "full", 0)) > 1e-3:
         return Outcome("failed", "the exported model has another loss")
 
-    level = re.findall(r"Sharing: (\w+),", printed)[0]
     faults = re.findall(r"Sharing: \w+ is not exact for this model: (.*)\.", printed)
     faults = [re.sub(r"^it raises (\w+).*", r"a higher level raises \1", fault) for fault in faults]
     for why_whole in re.findall(r"The model runs whole, since (.*)\.", printed):

@@ -72,6 +72,9 @@ class Packed:
             is_taken[path] = True
         return examples
 
+    def block_of(self, places: np.ndarray) -> np.ndarray:
+        return np.searchsorted(np.cumsum(self.blocks), places, side="right")
+
     def positions_used(self) -> tuple[int, int]:
         """(real, all) token positions. The difference is padding."""
         return max(int(path[-1]) for path in self.paths) + 1, len(self.ids)

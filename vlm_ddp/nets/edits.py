@@ -2,6 +2,7 @@
 
 import dis
 from collections import OrderedDict
+from functools import cache
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -25,6 +26,7 @@ OWN_WEIGHTS = "weights of its own"
 FILE = "edit_weights.safetensors"
 
 
+@cache
 def instructions(code: CodeType) -> list[Any]:
     """What a function does, whatever its comments, docstring and line numbers are."""
     found = []

@@ -17,7 +17,8 @@ from vlm_ddp.inputs.packing import Packed
 from vlm_ddp.nets import placing, views
 from vlm_ddp.nets.backbone import Backbone
 from vlm_ddp.nets.loading import model_files
-from vlm_ddp.nets.sharing import attention, prefix
+from vlm_ddp.nets.sharing import attention
+from vlm_ddp.nets.sharing.decoding import Decoding
 
 READ_EVERY = 8  # tokens. Reading them from a GPU waits for it
 type Seed = tuple[int, ...]
@@ -155,20 +156,17 @@ def generate_packed(
     any_rank: Callable[[bool], bool],
 ) -> None:
     """An answer leaves the batch when it is seen to have ended."""
-    decoding = prefix.decoding(
-        model.language_model, prefix.new_cache(model.net), prompts, arguments
-    )
     with placing.only_for(model, prompts.lasts):
-        hidden = next(decoding)
+        decoding = Decoding(model.language_model, prompts, arguments)
+    writing.rows = decoding.first_order.tolist()
     while True:
-        tokens = writing.choose(model.head(hidden))
+        tokens = writing.choose(model.head(decoding.hidden))
         open_rows = [row for row, n in enumerate(writing.rows) if writing.is_open(n)]
         if not any_rank(bool(open_rows)):
             return
         open_rows = open_rows or [0]
         writing.rows = [writing.rows[row] for row in open_rows]
-        kept = torch.tensor(open_rows).to(tokens.device, non_blocking=True)
-        hidden = decoding.send((kept, tokens[kept]))
+        decoding.step(open_rows, tokens)
 
 
 def encoded_prompts(model: Backbone, arguments: dict[str, Any], synced: bool) -> dict[str, Any]:

@@ -35,18 +35,16 @@ def in_place(
     net = model.net
     inputs, images = fitted(model, batch, inputs, features)
     if isinstance(inputs, Packed):
-        arguments = packed_arguments(net, inputs, images, features)
+        arguments = with_features(net, inputs, images, features)
         positions = prefix.positions(net, inputs)
         return inputs, arguments | prefix.arguments(prefix.Tree(inputs), positions)
     if model.level == "whole":
         return inputs, with_pixels(net, inputs)
 
-    images = [images[number] for number in inputs.image_order]
-    in_order = [features[number] for number in inputs.image_order]
-    arguments = image_features.as_arguments(net, inputs.ids, images, in_order)
-    arguments |= token_types(net, inputs.types)
+    arguments = with_features(net, inputs, images, features)
     arguments["attention_mask"] = inputs.real.long()
-    for name, size in image_features.for_positions(net, images).items():
+    in_order = [images[number] for number in inputs.image_order]
+    for name, size in image_features.for_positions(net, in_order).items():
         arguments[name] = size.to(model.device)
     return inputs, arguments
 
@@ -65,13 +63,13 @@ def fitted(
     return inputs, batch.images
 
 
-def packed_arguments(
-    net: PreTrainedModel, row: Packed, images: list[ImageInput], features: list[Features]
+def with_features(
+    net: PreTrainedModel, inputs: Inputs, images: list[ImageInput], features: list[Features]
 ) -> dict[str, Any]:
-    images = [images[number] for number in row.image_order]
-    in_order = [features[number] for number in row.image_order]
-    arguments = image_features.as_arguments(net, row.ids[None], images, in_order)
-    return arguments | token_types(net, row.types[None])
+    ids, types = torch.atleast_2d(inputs.ids, inputs.types)  # a packed row is a batch of one
+    images = [images[number] for number in inputs.image_order]
+    in_order = [features[number] for number in inputs.image_order]
+    return image_features.as_arguments(net, ids, images, in_order) | token_types(net, types)
 
 
 def with_pixels(net: PreTrainedModel, inputs: Padded) -> dict[str, Any]:

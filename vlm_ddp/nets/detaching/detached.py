@@ -63,7 +63,7 @@ class Detached:
             self.read([split.filler()], images, features)
 
         rest = micro_batch.on_device(split.rest, model.device)
-        arguments = placing.packed_arguments(model.net, rest, images, features)
+        arguments = placing.with_features(model.net, rest, images, features)
         places = split.places_in_row().to(model.device, non_blocking=True)
         positions = prefix.positions(model.net, row)[..., places]
         return rest, arguments | prefix.arguments(packed.Rest(rest, split, entries), positions)
@@ -95,7 +95,7 @@ class Detached:
         row = packing.pack(prefixes, images, roots=range(len(prefixes)))
         row = micro_batch.on_device(row, model.device)
         reading = packed.Reading(row, states={})
-        arguments = placing.packed_arguments(model.net, row, images, features)
+        arguments = placing.with_features(model.net, row, images, features)
         arguments |= prefix.arguments(reading, prefix.positions(model.net, row))
         with self.first_call(), placing.only_for(model, row.answer_at):  # which is no token
             model.language_model(**arguments, use_cache=False)

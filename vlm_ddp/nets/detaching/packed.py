@@ -9,7 +9,6 @@ that read them, as in "keys 3". In Gemma 4 several layers read the same ones: "k
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +22,7 @@ from vlm_ddp.inputs.tokens import Tokens
 from vlm_ddp.nets.image_features import Features
 from vlm_ddp.nets.sharing import attention
 from vlm_ddp.nets.sharing.attention import Block, Rule
-from vlm_ddp.nets.sharing.prefix import Tree
+from vlm_ddp.nets.sharing.prefix import Keeping, Tree
 from vlm_ddp.nets.sharing.recurrent import Forward, State
 
 
@@ -64,14 +63,16 @@ class Split:
             places[path] = self.row.paths[n][self.length(self.prefix_of[n]) :]
         return torch.from_numpy(places)
 
-    def block_of(self, path: np.ndarray) -> int:
-        return int(np.searchsorted(np.cumsum(self.rest.blocks), path[0], side="right"))
+    @cached_property
+    def block_of(self) -> list[int]:
+        """For each sequence."""
+        return self.rest.block_of(np.array([path[0] for path in self.rest.paths])).tolist()
 
     @cached_property
     def prefix_of_blocks(self) -> list[int | None]:
         found: list[int | None] = [None] * len(self.rest.blocks)
-        for path, prefix in zip(self.rest.paths, self.prefix_of, strict=True):
-            found[self.block_of(path)] = prefix
+        for block, prefix in zip(self.block_of, self.prefix_of, strict=True):
+            found[block] = prefix
         return found
 
     def runs(self) -> Runs | None:
@@ -79,11 +80,11 @@ class Split:
         lengths = [self.length(prefix) for prefix in self.prefix_of_blocks]
         shifts = np.cumsum(lengths)
         starts = np.cumsum([0, *self.rest.blocks])
-        by_last_token = {int(path[-1]): path for path in self.rest.paths}
+        by_last_token = {int(path[-1]): n for n, path in enumerate(self.rest.paths)}
         key_paths = []
         for last in sorted(by_last_token):
-            path = by_last_token[last]
-            block = self.block_of(path)
+            path = self.rest.paths[by_last_token[last]]
+            block = self.block_of[by_last_token[last]]
             prefix_end = starts[block] + shifts[block]
             of_prefix = np.arange(prefix_end - lengths[block], prefix_end)
             key_paths.append(np.concatenate([of_prefix, path + shifts[block]]))
@@ -94,26 +95,8 @@ class Split:
         return runs._replace(query_starts=torch.tensor(query_starts, dtype=torch.int32))
 
 
-@dataclass
-class Keys:
-    key: Tensor  # [1, heads, tokens, width]
-    value: Tensor
-    layers: list[int]
-
-
-@dataclass(eq=False)
-class Reading(Tree):
-    """A row of prefixes. It keeps their keys and values, as a `Tree` keeps their `states`."""
-
-    seen: list[Keys] = field(default_factory=list)
-
-    def keys_for(self, module: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        for earlier in self.seen:
-            if earlier.key is key and earlier.value is value:
-                earlier.layers.append(module.layer_idx)
-                return key, value
-        self.seen.append(Keys(key, value, [module.layer_idx]))
-        return key, value
+class Reading(Keeping):
+    """A row of prefixes."""
 
     def entries(self) -> list[Features]:
         assert self.states is not None
@@ -121,8 +104,8 @@ class Reading(Tree):
         for number, path in enumerate(self.packed.paths):
             tokens = slice(path[0], path[-1] + 1)
             entry: Features = {}
-            for keys in self.seen:
-                layers = " ".join(map(str, keys.layers))
+            for keys in dict.fromkeys(self.calls):
+                layers = " ".join(str(reader.layer_idx) for reader in keys.readers)
                 entry[f"keys {layers}"] = keys.key[:, :, tokens].to(keys.value.dtype)
                 entry[f"values {layers}"] = keys.value[:, :, tokens]
             for mixer, state in self.states.items():

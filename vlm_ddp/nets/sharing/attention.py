@@ -55,7 +55,7 @@ class Row(Protocol):
         in the row, so for those there is the layer's `window`."""
 
     def keys_for(self, module: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """The keys and values to attend to. Under --prefix, there are more than the row's own."""
+        """The keys and values to attend to. Generation and --prefix add those of earlier calls."""
 
 
 def sdpa(
@@ -141,8 +141,9 @@ def plan_for(
     if kind in carrier.plans:
         return carrier.plans[kind]
 
-    runs = row.runs if carrier.is_causal and kernel is sdpa else None
-    if runs and flash_suits(module, dtype, carrier.device):
+    is_plain = carrier.is_causal and kernel is sdpa
+    runs = row.runs if is_plain and flash_suits(module, dtype, carrier.device) else None
+    if runs:
         carrier.plans[kind] = runs
     else:
         blocks = row.blocks(carrier.rule, carrier.is_causal, window)
@@ -252,8 +253,9 @@ def attend_with_own(
 
     outputs = []
     for q, k, v, mask in zip(queries, keys, values, masks, strict=True):
-        output, _ = AttentionInterface()[name](module, q, k, v, mask[None, None], **others)
-        outputs.append(output)
+        if len(mask):  # in generation, all of a block's answers may have ended
+            output, _ = AttentionInterface()[name](module, q, k, v, mask[None, None], **others)
+            outputs.append(output)
     return torch.cat(outputs, dim=1), None
 
 
@@ -272,11 +274,15 @@ def is_stock(name: str | None) -> bool:
     return package == "vlm_ddp" or (package == "transformers" and name == "sdpa")
 
 
+def unmistakable(name: str) -> str:
+    """`transformers` looks for these words in a name, and would take it for one of its own."""
+    return re.sub("sdpa|flash|flex", "fused", name)
+
+
 def register(kernel: Kernel, own: str | None) -> str:
     """The `attn_implementation` for packed rows. `own` names someone's function, to be used."""
     function = partial(attend_with_own, own) if own else partial(attend, kernel)
-    # `transformers` looks for these words in the name, and would take it for one of its own.
-    name = re.sub("sdpa|flash|flex", "fused", f"packed_{own or kernel.__name__}")
+    name = unmistakable(f"packed_{own or kernel.__name__}")
     name += "_of_your_own" if own else ""
     AttentionInterface.register(name, function)
     AttentionMaskInterface.register(name, rule_as_mask)
@@ -296,7 +302,7 @@ def asking_the_row(name: str) -> str:
         plain = AttentionInterface().get_interface(name, its_eager)
         return plain(module, query, key, value, *args, **others)
 
-    new_name = re.sub("sdpa|flash|flex", "fused", f"detaching_{name}")
+    new_name = unmistakable(f"detaching_{name}")
     AttentionInterface.register(new_name, function)
     AttentionMaskInterface.register(new_name, AttentionMaskInterface()[name])
     return new_name

@@ -1,14 +1,12 @@
 """The `prefix` level: a packed row goes through the model's own `forward`. See packing.py."""
 
-from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer
+from transformers import PreTrainedModel
 
 from vlm_ddp.inputs import packing
 from vlm_ddp.inputs.packing import Packed, Runs
@@ -17,9 +15,6 @@ from vlm_ddp.nets import image_features
 from vlm_ddp.nets.sharing import recurrent
 from vlm_ddp.nets.sharing.attention import Block, Rule
 from vlm_ddp.nets.sharing.recurrent import Forward, State
-
-# Yields the last hidden state of each open answer. Is sent (the rows that stay, their new tokens).
-type Decoding = Generator[Tensor, tuple[Tensor, Tensor], None]
 
 
 @dataclass(eq=False)
@@ -70,25 +65,26 @@ class Tree:
 
 
 @dataclass(eq=False)
-class NewTokens:
-    """The same for one step of decoding, whose row has one token for each open answer."""
+class Keys:
+    key: Tensor  # [1, heads, tokens, width]
+    value: Tensor
+    readers: list[nn.Module]  # in Gemma 4, several layers read the same ones
 
-    ancestors: Tensor  # [open answers, keys]
-    key_depths: Tensor  # [keys]
-    depths: Tensor  # [open answers]
-    states: dict[nn.Module, State] = field(default_factory=dict)
-    runs = None  # copying the keys would cost more than these few queries do
 
-    def blocks(self, rule: Rule, is_causal: bool, window: int | None = None) -> list[Block]:
-        if is_causal:
-            return [Block(0, self.ancestors)]
-        return [Block(0, self.ancestors & rule(self.depths[:, None], self.key_depths))]
+@dataclass(eq=False)
+class Keeping(Tree):
+    """A row that keeps its keys and values, as a `Tree` keeps its `states`."""
+
+    calls: list[Keys] = field(default_factory=list)  # for each call of attention, in their order
 
     def keys_for(self, module: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        keys = Keys(key, value, readers=[])
+        for earlier in self.calls:
+            if earlier.key is key and earlier.value is value:
+                keys = earlier
+        keys.readers.append(module)
+        self.calls.append(keys)
         return key, value
-
-    def mix(self, mixer: nn.Module, forward: Forward, hidden: Tensor) -> Tensor:
-        return forward(hidden.transpose(0, 1), cache=self.states[mixer]).transpose(0, 1)
 
 
 def positions(net: PreTrainedModel, packed: Packed) -> Tensor:
@@ -131,61 +127,3 @@ def arguments(row: Tree, positions: Tensor) -> dict[str, Any]:
         # Without a mask, the model would take each restart of positions for a new sequence.
         "attention_mask": torch.ones_like(row.packed.ids[None]),
     }
-
-
-def new_cache(net: PreTrainedModel) -> Cache:
-    """A window's layer must keep all keys: the last ones in the row are not the nearest."""
-    cache = DynamicCache(config=net.config)
-    for number, layer in enumerate(cache.layers):
-        if getattr(layer, "is_sliding", False):
-            cache.layers[number] = DynamicLayer()
-    return cache
-
-
-def decoding(
-    language_model: Callable[..., Any], cache: Cache, prompts: Packed, given: dict[str, Any]
-) -> Decoding:
-    """New tokens join the same row, so all questions read one copy of their image's keys.
-
-    `given` holds the language model's arguments for the prompts.
-    """
-    states: dict[nn.Module, State] = {}
-    output = language_model(**given | {"row": Tree(prompts, states)}, cache=cache, use_cache=True)
-    hidden = output.last_hidden_state[0, prompts.lasts]
-
-    ancestors = packing.sees(prompts.lasts, prompts.ends)
-    row = NewTokens(ancestors, prompts.depths, prompts.depths[prompts.lasts], states)
-    position_ids = given["position_ids"][..., prompts.lasts]
-    open_at_last_trim = len(hidden)
-    while True:
-        kept, tokens = yield hidden
-        row.ancestors = row.ancestors[kept]
-        row.states = {mixer: state.select(kept) for mixer, state in row.states.items()}
-        if len(kept) <= open_at_last_trim // 2:
-            open_at_last_trim = len(kept)
-            drop_unread_keys(cache, row)
-        row.depths = row.depths[kept] + 1
-        row.key_depths = torch.cat([row.key_depths, row.depths])
-        itself = torch.eye(len(kept), dtype=torch.bool, device=kept.device)
-        row.ancestors = torch.cat([row.ancestors, itself], dim=1)
-        position_ids = position_ids[..., kept] + 1
-        output = language_model(
-            input_ids=tokens[None],
-            position_ids=position_ids,
-            attention_mask=torch.ones_like(row.key_depths[None]),
-            cache=cache,
-            use_cache=True,
-            row=row,
-        )
-        hidden = output.last_hidden_state[0]
-
-
-def drop_unread_keys(cache: Cache, row: NewTokens) -> None:
-    """A few long answers shouldn't keep reading past the images of all the others."""
-    needed = row.ancestors.any(0).nonzero()[:, 0]
-    row.ancestors = row.ancestors[:, needed]
-    row.key_depths = row.key_depths[needed]
-    for layer in cache.layers:
-        if getattr(layer, "keys", None) is not None:
-            layer.keys = layer.keys[:, :, needed]
-            layer.values = layer.values[:, :, needed]

@@ -39,7 +39,7 @@ def may_remember(model: "Backbone") -> bool:
 def compute(model: "Backbone", images: list[ImageInput]) -> list[Features]:
     if not can_cache(model):
         return in_batches(model, partial(image_features.compute, model.net), images)
-    encode = partial(in_batches, model, partial(run_frozen_parts, model))
+    encode = partial(frozen_features, model)
     if model.cache and uses_cache(model):
         features = model.cache.features(images, encode, mode_of(model))
     else:
@@ -72,8 +72,11 @@ def uses_cache(model: "Backbone") -> bool:
 def open_cache(model: "Backbone") -> None:
     """Find the cache's folder for the model's mode now, and not at its first use."""
     if model.cache and uses_cache(model):
-        encode = partial(in_batches, model, partial(run_frozen_parts, model))
-        model.cache.folder_of_tower(encode, mode_of(model))
+        model.cache.folder_of_tower(partial(frozen_features, model), mode_of(model))
+
+
+def frozen_features(model: "Backbone", images: list[ImageInput]) -> list[Features]:
+    return in_batches(model, partial(run_frozen_parts, model), images)
 
 
 def in_batches(
