@@ -10,6 +10,7 @@ RECEIPTS is a folder with train.jsonl and validation.jsonl, and four questions f
 
 import argparse
 import json
+import math
 import multiprocessing
 import shutil
 from collections import defaultdict
@@ -115,23 +116,22 @@ def one_round(name: str, seed: int, setup: Setup, args: argparse.Namespace) -> N
     outputs = {}
     for trainer in trainers_for(job, setup, args):
         outputs[trainer] = runs / "".join(trainer.split()).replace("/", "_")
-    timers = {}
-    if args.turn_seconds:
-        timers = {one: prepared(one, job, settings, outputs[one], setup) for one in outputs}
-        in_turns(list(timers.values()), args.turn_seconds)
+    groups = [list(outputs)] if args.turn_seconds else [[trainer] for trainer in outputs]
 
-    for trainer, output in outputs.items():
-        if not args.turn_seconds:
-            timers[trainer] = prepared(trainer, job, settings, output, setup)
-            in_turns([timers[trainer]])
-        figures = figures_of(timers[trainer], job, was_paused=bool(args.turn_seconds))
-        result = {"job": name, "trainer": trainer, "seed": seed, "output": str(output)}
-        with (setup.work / "results.jsonl").open("a") as file:
-            print(json.dumps(result | figures | {"conditions": conditions(args)}), file=file)
+    for group in groups:  # of trainers that are in memory at once
+        timers = {one: prepared(one, job, settings, outputs[one], setup) for one in group}
+        in_turns(list(timers.values()), args.turn_seconds or math.inf)
+        for trainer, timer in timers.items():
+            figures = figures_of(timer, job, was_paused=bool(args.turn_seconds))
+            result = {"job": name, "trainer": trainer, "seed": seed}
+            result |= {"output": str(outputs[trainer]), "conditions": conditions(args)}
+            with (setup.work / "results.jsonl").open("a") as file:
+                print(json.dumps(result | figures), file=file)
 
-        line = f"{name}, {trainer}, seed {seed}: {figures['seconds']} s, {figures['peak_gb']} GB"
-        note = "" if trainer == "ours" else agreement(job, runs / "ours", output)
-        print(f"{line}; {note}" if note else line, flush=True)
+            line = f"{name}, {trainer}, seed {seed}: "
+            line += f"{figures['seconds']} s, {figures['peak_gb']} GB"
+            note = "" if trainer == "ours" else agreement(job, runs / "ours", outputs[trainer])
+            print(f"{line}; {note}" if note else line, flush=True)
 
 
 def conditions(args: argparse.Namespace) -> str:

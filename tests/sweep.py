@@ -67,7 +67,7 @@ def answers_differ(model: Path, dataset: Path, work: Path) -> bool:
     found = []
     for level in ("prefix", "none"):
         command(evaluate.main, *words, "--sharing", level, "--output", work / level)
-        lines = (work / level / "predictions.jsonl").read_text().splitlines()
+        lines = (work / level / "predictions.jsonl").read_bytes().splitlines()
         found.append(list(map(json.loads, lines)))
     for ours, plain in zip(*found, strict=True):
         is_close = math.isclose(ours["logprob"], plain["logprob"], rel_tol=1e-3)

@@ -44,6 +44,11 @@ def test_help_is_grouped_and_shows_defaults_and_a_tasks_flags():
     assert "video_score: --scores" in text
 
 
+def test_help_says_that_the_image_size_may_be_an_area():
+    text = " ".join(vlm_ddp("train", "--help").stdout.split())
+    assert re.search(r"--image-size N [^-]* area", text)
+
+
 @pytest.mark.parametrize(
     "words", [("fly",), ("train", "--epochs", "many"), ("train", "--config", "absent")], ids=str
 )

@@ -5,6 +5,7 @@ import datetime
 import io
 import json
 import shutil
+from unittest import mock
 
 import datasets
 import openpyxl
@@ -19,7 +20,7 @@ from vlm_ddp.dataset import catalog
 from vlm_ddp.dataset.example import IMAGE
 from vlm_ddp.dataset.readers import files
 from vlm_ddp.dataset.rows import formats
-from vlm_ddp.dataset.rows.columns import Reading
+from vlm_ddp.dataset.rows.columns import Reading, plain
 from vlm_ddp.dataset.sources import Options
 from vlm_ddp.util.errors import BadRow, UserError
 
@@ -423,6 +424,23 @@ def test_a_split_that_we_make_keeps_copies_of_an_image_together_whatever_the_see
         == len(data.open_dataset(str(many), Options()).for_scoring())
         == 160
     )
+
+
+def test_a_split_by_column_reads_a_wide_row_no_more_often_than_a_narrow_one(tmp_path):
+    def cells_read(columns):
+        rows = []
+        for n in range(8):
+            noise(n, (8, 8)).save(tmp_path / f"{n}.png")
+            fields = {f"field {column}": "x" for column in range(columns)}
+            rows.append(",".join([f"{n}.png", f"Shop {n}", *fields.values()]))
+        sheet = tmp_path / f"{columns}.csv"
+        sheet.write_text("\n".join([",".join(["image", "vendor", *fields]), *rows]))
+        options = Options(split_ratios=(2, 1, 1), split_by="vendor")
+        with mock.patch("vlm_ddp.dataset.splits.plain", wraps=plain) as names:
+            assert len(data.open_dataset(str(sheet), options).get("validation"))
+        return names.call_count
+
+    assert 0 < cells_read(100) <= 10 * cells_read(10)
 
 
 def test_a_split_by_column_keeps_each_value_in_one_part(many):

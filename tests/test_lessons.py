@@ -53,3 +53,23 @@ def test_a_lesson_prints_the_numbers_on_the_page(name):
         for measure, (wrong, right) in documented()[name].items()
     }
     assert printed(name) == expected
+
+
+ABORTS_AT_THE_END = """
+import atexit, os
+from lessons.common import on_two_ranks, show
+
+def lesson(rank):
+    atexit.register(os.abort)  # as a thread of gloo does, now and then, while Python shuts down
+    show({"loss": (1, 2)}, "The moral.")
+
+if __name__ == "__main__":
+    on_two_ranks(lesson)
+"""
+
+
+def test_a_lesson_ends_well_whatever_its_ranks_leave_behind(tmp_path, monkeypatch):
+    (tmp_path / "lesson.py").write_text(ABORTS_AT_THE_END)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    output = subprocess.check_output([sys.executable, "lesson.py"], cwd=tmp_path, text=True)
+    assert output.endswith("The moral.\n")

@@ -409,11 +409,19 @@ def test_each_kind_of_adapter_starts_from_the_exact_loss_and_resumes(tiny, docs,
     assert_same_weights(frozen / "epoch_2", resumed / "epoch_2")
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl_moe", "gemma4", "lfm2_vl"])
-def test_two_ranks_end_as_one_does_in_the_families_with_more_than_plain_attention(
-    tiny, docs, tmp_path, family
-):
+def families_and_modes():
+    """The quick suite has those with more than plain attention."""
+    for family in CHAT_FAMILIES:
+        for mode in MODES:
+            is_special = family in ("qwen3_5", "qwen3_vl_moe", "gemma4", "lfm2_vl")
+            marks = [] if is_special and mode == "frozen" else [pytest.mark.slow]
+            yield pytest.param(family, mode, marks=marks)
+
+
+@pytest.mark.parametrize(("family", "mode"), list(families_and_modes()))
+def test_two_ranks_end_as_one_does_in_each_family(tiny, docs, tmp_path, family, mode):
     words = (*FROZEN, *NO_DROPOUT, "--global-batch-size", 4, "--lr", 1e-4, "--epochs", 1)
+    words += ("--prefix", mode)
     one = train(tiny(family), docs, tmp_path / "one", *words)
     two = train(tiny(family), docs, tmp_path / "two", *words, ranks=2)
     assert "Sharing: prefix," in (two / "train.log").read_text()

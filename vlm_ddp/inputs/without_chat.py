@@ -121,12 +121,16 @@ class PlainEncoder(PromptEncoder):
         ids, kinds = with_images(ids[extra:], kinds[extra:], images)
         return self.limit.shortened(ids, kinds, images, room)
 
+    @cached_property
+    def answer_start(self) -> str:
+        if not self.config.is_encoder_decoder:
+            return "" if self.frame[1] else " "
+        starts_with_bos = self.tokenizer("")["input_ids"][:1] == [self.tokenizer.bos_token_id]
+        return self.tokenizer.bos_token if starts_with_bos else ""
+
     def answer_side(self, answer: str) -> np.ndarray:
-        start = "" if self.frame[1] else " "
-        if self.config.is_encoder_decoder:
-            starts_with_bos = self.tokenizer("")["input_ids"][:1] == [self.tokenizer.bos_token_id]
-            start = self.tokenizer.bos_token if starts_with_bos else ""
-        return self.tokenize([Piece(start), Piece(answer, ANSWER, True), Piece(self.end)])[0]
+        pieces = [Piece(self.answer_start), Piece(answer, ANSWER, True), Piece(self.end)]
+        return self.tokenize(pieces)[0]
 
     def encode(self, example: Example, images: list[ImageInput]) -> list[Tokens]:
         """Each turn is a sequence of its own."""

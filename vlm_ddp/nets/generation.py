@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 
 from vlm_ddp.inputs import MicroBatch
@@ -193,6 +193,7 @@ def in_steps(model: Backbone) -> PreTrainedModel:
         return CausalLMOutputWithPast(logits=logits[:, None], cache=output.cache)
 
     net.forward = forward
+    net.generate = partial(GenerationMixin.generate, net)  # a model's own may skip `forward`
     return net
 
 

@@ -94,14 +94,15 @@ class Frozen(Detached):
         versions = [weight._version for weight in self.starting_weights.values()]  # for a resume
         speed_ups = [speed_up.is_on for speed_up in model.speed_ups]
         mode = ("prefix", *versions, *speed_ups)
-        if mode not in model.cache.folders:
-            weights = self.all_starting_weights()
-            # The test prefix is short, and an edit or a window may act only on a long one.
-            code = (edits.code_checksum(), edits.models_checksum(model))
-            config = model.net.config.get_text_config().to_json_string()
-            key = feature_cache.digest(weights, (code, config, towers.batches_frozen_tower(model)))
-            model.cache.folders[mode] = model.cache.folder_for(key, self.read_test_prefix)
-        return model.cache.folders[mode]
+        return model.cache.folder(mode, self.key, self.read_test_prefix)
+
+    def key(self) -> str:
+        """The test prefix is short, and an edit or a window may act only on a long one."""
+        model = self.model
+        code = (edits.code_checksum(), edits.models_checksum(model))
+        config = model.net.config.get_text_config().to_json_string()
+        context = (code, config, towers.batches_frozen_tower(model))
+        return feature_cache.digest(self.all_starting_weights(), context)
 
     def read_test_prefix(self) -> Features:
         model = self.model

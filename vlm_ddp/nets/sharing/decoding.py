@@ -79,11 +79,10 @@ class Decoding:
         self.key_depths.index_copy_(0, self.places, self.depths)
 
         self.keys_to_come = iter(self.calls)
-        ids = tokens[kept][None]
         output = self.language_model(
-            input_ids=ids,
+            input_ids=tokens[kept][None],
             position_ids=self.position_ids,
-            attention_mask=torch.ones_like(ids),
+            attention_mask=torch.ones_like(self.key_depths[None]),  # the rule covers so many places
             use_cache=False,
             row=self,
         )

@@ -102,11 +102,17 @@ class FeatureCache:
         return bool(self.folders) or any(self.root.glob(f"{self.key}-*"))
 
     def folder_of_tower(self, encode: Encode, mode: Hashable) -> Path | None:
+        return self.folder(mode, lambda: self.key, lambda: encode([self.test_image])[0])
+
+    def folder(
+        self, mode: Hashable, key: Callable[[], str], test: Callable[[], Features]
+    ) -> Path | None:
+        """It is found once for each `mode`."""
         if mode not in self.folders:
-            self.folders[mode] = self.folder_for(self.key, lambda: encode([self.test_image])[0])
+            self.folders[mode] = self.find_folder(key(), test)
         return self.folders[mode]
 
-    def folder_for(self, key: str, test: Callable[[], Features]) -> Path | None:
+    def find_folder(self, key: str, test: Callable[[], Features]) -> Path | None:
         """`key` names the weights. What `test` makes of a fixed input shows any change of code,
         kernel or precision. None if that is random."""
         before, python_state, numpy_state = (
