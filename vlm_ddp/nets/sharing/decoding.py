@@ -121,7 +121,7 @@ class Decoding:
         fewest = FEWEST_ANSWERS if self.device.type == "cpu" else len(self.block_of)
         numbers = []
         number = answers = 0
-        for count in np.bincount(self.block_of, minlength=len(self.lengths)):
+        for count in np.bincount(self.block_of, minlength=len(self.lengths)).tolist():
             if count and answers >= fewest:
                 number += 1
                 answers = 0
