@@ -1,5 +1,7 @@
 """A served export gives the answers of evaluate.py."""
 
+import base64
+import io
 import json
 import shutil
 import sys
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from servers import (
     as_on_the_hub,
+    blocks,
     card_client,
     coloured,
     evaluated,
@@ -21,7 +24,15 @@ from servers import (
     plain_request,
     serving,
 )
-from support import ALL_FAMILIES, NO_DROPOUT, assert_same_weights, read_rows, train, write_rows
+from support import (
+    ALL_FAMILIES,
+    NO_DROPOUT,
+    assert_same_weights,
+    noise,
+    read_rows,
+    train,
+    write_rows,
+)
 from transformers import AutoProcessor, AutoTokenizer, GenerationConfig
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -208,3 +219,26 @@ def test_users_text_stays_text_in_a_chat_template_and_comes_off_again(system, be
     served = chat_defaults.added(own, f"<{before}{{question}}", "S" + system, "")
     assert rendered(served, turn("user", text("?"))) == f"\n[S{system}][<{before}?]"
     assert chat_defaults.removed(served) == own
+
+
+def test_the_client_for_llama_cpp_sends_the_pixels_of_the_processors_tiles(tiny, docs, tmp_path):
+    run = train(tiny("smolvlm"), docs, tmp_path / "run", "--max-steps", 1, "--image-size", 64)
+    merged = exported(run, tmp_path / "merged")
+    processor = AutoProcessor.from_pretrained(merged).image_processor
+    client = {"URL": "unused"}
+    exec(blocks(merged, "python")[0].partition("def ask(")[0], client)
+    client["LLAMA_CPP"] = True
+
+    def tiles(image):
+        """Without the last, which shows the whole image."""
+        pixels = processor(image, do_rescale=False, do_normalize=False, return_tensors="pt")
+        return pixels["pixel_values"][0, :-1].float()
+
+    @given(st.integers(20, 200), st.integers(20, 200))
+    def check(width, height):
+        image = noise(0, (width, height))
+        url = client["as_part"](image)["image_url"]["url"]
+        sent = Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))
+        assert (tiles(sent) - tiles(image)).abs().mean() < 2  # of 255: the libraries round apart
+
+    check()
