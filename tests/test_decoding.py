@@ -26,8 +26,8 @@ def pages(tmp_path_factory):
     return write_rows(folder / "train.jsonl", rows)
 
 
-def answering(model, pages):
-    parts = Parts(model, pages, "--max-new-tokens", 20, "--pack-images", 99, generate=True)
+def answering(model, pages, *more):
+    parts = Parts(model, pages, "--max-new-tokens", 20, "--pack-images", 99, *more, generate=True)
     parts.model.eval()
     return parts
 
@@ -50,11 +50,7 @@ def assert_as_in_padded_rows(parts, padded, indices, lengths):
 
 
 def without_sharing(model, pages):
-    parts = answering(model, pages)
-    parts.model.set_level("none")
-    parts.collator = parts.task.collator(parts.examples, parts.model, False, True, True)
-    parts.collator.batch_size = 100
-    return parts
+    return answering(model, pages, "--sharing", "none")
 
 
 @pytest.mark.parametrize("family", CHAT_FAMILIES)

@@ -1,8 +1,8 @@
 """Generation at the `prefix` level. All questions read one copy of their image's keys.
 
 Each step is a row with one token for each open answer. The keys and values stay in blocks, as the
-prompts had them, so a token's work doesn't grow with the other images of the batch. After a block's
-keys, each of its answers has free places, so that a step copies nothing:
+prompts had them, so on a CPU a token's work doesn't grow with the other images of the batch. After
+a block's keys, each of its answers has free places, so that a step copies nothing:
 
     keys    [ image q1 q2 | a1 a1 . . | a2 a2 . . ] [ image q3 | a3 a3 . . ]
 
